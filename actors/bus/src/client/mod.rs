@@ -1,0 +1,221 @@
+//! The commands' side of a request. It blocks and needs no runtime, so a command starts quickly.
+//!
+//! A request is repeated until it is answered, which carries a client through the restart of any
+//! daemon. Services drop the repeats of what they are still working on.
+
+mod link;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use link::Link;
+pub use link::{Transport, fetch_credential};
+use muster_schemas::{
+    api::{Call, NextPage, Page, Refusal, Reply},
+    codec,
+    directory::ClusterDir,
+    subjects::Service,
+};
+use serde::de::IgnoredAny;
+
+use crate::{
+    frames::MAX_CLIENT_FRAME,
+    relay::{Envelope, FromClient, ToClient},
+};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_REPEAT: Duration = Duration::from_millis(500);
+const SLOWEST_REPEAT: Duration = Duration::from_secs(3);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("no cluster is running in {dir} ({cause}); `muster up` starts one")]
+    NotRunning { dir: ClusterDir, cause: std::io::Error },
+    #[error("{0}")]
+    Denied(String),
+    #[error("the cluster's {0} did not answer; `muster status` shows its health")]
+    NoAnswer(String),
+    #[error("cannot read the cluster's reply: {0}")]
+    Garbled(#[from] codec::DecodeError),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// Stands for a request that has not been answered yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(u64);
+
+struct Pending {
+    service: Service,
+    envelope: Envelope,
+    repeat_at: Instant,
+    repeat_after: Duration,
+    /// The pages of a long reply so far.
+    received: Vec<u8>,
+}
+
+pub struct Answer {
+    pub ticket: Ticket,
+    payload: Bytes,
+}
+
+impl Answer {
+    pub fn decode<C: Call>(&self) -> Result<C::Reply, CallError> {
+        match codec::decode(&self.payload)? {
+            Reply::Ok(value) => Ok(value),
+            Reply::Err(refusal) => Err(refusal.into()),
+            Reply::Page(_) => Err(Refusal::Malformed("a page inside a page".into()).into()),
+        }
+    }
+}
+
+pub struct Client {
+    dir: ClusterDir,
+    transport: Transport,
+    /// Unset during an outage.
+    link: Option<Link>,
+    /// By the tag on the wire, which is the ticket's until a further page is asked for.
+    pending: BTreeMap<u64, (Ticket, Pending)>,
+    next_tag: u64,
+    will: Option<Envelope>,
+    /// How long [`Self::call`] waits.
+    pub patience: Duration,
+}
+
+impl Client {
+    pub fn connect(dir: &ClusterDir, transport: Transport) -> Result<Self, CallError> {
+        // A socket that refuses belongs to a gateway that was killed, and is about to be restarted.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        let link = loop {
+            match Link::open(dir, transport) {
+                Err(CallError::NotRunning { cause, .. })
+                    if cause.kind() == std::io::ErrorKind::ConnectionRefused && Instant::now() < deadline =>
+                {
+                    std::thread::sleep(RECONNECT_PAUSE);
+                }
+                other => break other?,
+            }
+        };
+        let (pending, link) = (BTreeMap::new(), Some(link));
+        Ok(Self { dir: dir.clone(), transport, link, pending, next_tag: 0, will: None, patience: PATIENCE })
+    }
+
+    /// For a request that is answered at once.
+    pub fn call<C: Call>(&mut self, call: &C) -> Result<C::Reply, CallError> {
+        let answer = self.call_until(call, Some(Instant::now() + self.patience))?;
+        answer.ok_or_else(|| CallError::NoAnswer(call.service().to_string()))
+    }
+
+    /// For a request that is answered when something happens.
+    pub fn wait<C: Call>(&mut self, call: &C) -> Result<C::Reply, CallError> {
+        self.call_until(call, None)?.ok_or_else(|| CallError::NoAnswer(call.service().to_string()))
+    }
+
+    /// Nothing, if the deadline comes first. Answers to earlier requests are dropped.
+    pub fn call_until<C: Call>(&mut self, call: &C, deadline: Option<Instant>) -> Result<Option<C::Reply>, CallError> {
+        self.pending.clear();
+        self.begin(call)?;
+        self.next_answer(deadline)?.map(|answer| answer.decode::<C>()).transpose()
+    }
+
+    /// Sends a request; [`Self::next_answer`] brings its answer.
+    pub fn begin<C: Call>(&mut self, call: &C) -> Result<Ticket, CallError> {
+        let envelope = envelope(call);
+        Refusal::check_limit("The request's size in bytes", envelope.payload.len(), MAX_CLIENT_FRAME - 1024)?;
+        let ticket = Ticket(self.next_tag);
+        let pending = Pending {
+            service: call.service(),
+            envelope,
+            repeat_at: Instant::now(),
+            repeat_after: FIRST_REPEAT,
+            received: Vec::new(),
+        };
+        self.enqueue(ticket, pending);
+        self.transmit();
+        Ok(ticket)
+    }
+
+    /// For a request that may be lost, and whose answer does not matter.
+    pub fn send_once<C: Call>(&mut self, call: &C) {
+        self.link.iter_mut().for_each(|link| link.send(&FromClient::Request(self.next_tag, envelope(call))));
+        self.next_tag += 1;
+    }
+
+    fn enqueue(&mut self, ticket: Ticket, pending: Pending) {
+        self.pending.insert(self.next_tag, (ticket, pending));
+        self.next_tag += 1;
+    }
+
+    /// Has the gateway send this request if the process ends, however it ends.
+    pub fn leave_will<C: Call>(&mut self, call: Option<&C>) {
+        self.will = call.map(envelope);
+        if let Some(link) = &mut self.link {
+            link.leave_will(self.will.clone());
+        }
+    }
+
+    /// Sends the requests that are due, and says when the next one is.
+    fn transmit(&mut self) -> Option<Instant> {
+        let (link, now) = (self.link.as_mut()?, Instant::now());
+        for (tag, (_, pending)) in self.pending.iter_mut().filter(|(_, (_, pending))| pending.repeat_at <= now) {
+            link.send(&FromClient::Request(*tag, pending.envelope.clone()));
+            pending.repeat_at = now + pending.repeat_after;
+            pending.repeat_after = SLOWEST_REPEAT.min(pending.repeat_after * 2);
+        }
+        self.pending.values().map(|(_, pending)| pending.repeat_at).min()
+    }
+
+    fn reconnect(&mut self) {
+        std::thread::sleep(RECONNECT_PAUSE);
+        self.link = Link::open(&self.dir, self.transport).ok();
+        if let Some(link) = &mut self.link {
+            link.leave_will(self.will.clone());
+            self.pending.values_mut().for_each(|(_, pending)| pending.repeat_at = Instant::now());
+        }
+    }
+
+    /// The answer to any request that has been begun, or nothing if the deadline comes first.
+    pub fn next_answer(&mut self, deadline: Option<Instant>) -> Result<Option<Answer>, CallError> {
+        while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let wake = [self.transmit(), deadline].into_iter().flatten().min();
+            match self.link.as_mut().map(|link| link.receive(wake)) {
+                None | Some(Err(_)) => self.reconnect(),
+                Some(Ok(Some(ToClient::Reply(tag, payload)))) => {
+                    if let Some(answer) = self.accept(tag, payload) {
+                        return Ok(Some(answer));
+                    }
+                }
+                Some(Ok(Some(ToClient::Unheard(tag)))) => {
+                    if let Some((_, pending)) = self.pending.get_mut(&tag) {
+                        pending.repeat_at = Instant::now() + pending.repeat_after / 20;
+                    }
+                }
+                Some(Ok(Some(ToClient::Denied(why)))) => return Err(CallError::Denied(why)),
+                Some(Ok(Some(ToClient::Credential(_)) | None)) => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn accept(&mut self, tag: u64, payload: Bytes) -> Option<Answer> {
+        let (ticket, mut pending) = self.pending.remove(&tag)?;
+        let is_page = payload.starts_with(b"\x81\xa4Page");
+        let Some(Ok(Reply::<IgnoredAny>::Page(Page { bytes, next }))) = is_page.then(|| codec::decode(&payload)) else {
+            return Some(Answer { ticket, payload });
+        };
+        pending.received.extend_from_slice(&bytes);
+        let Some(next) = next else { return Some(Answer { ticket, payload: pending.received.into() }) };
+        pending.envelope = Envelope { route: pending.service.route(NextPage::VERB), payload: codec::encode(&next) };
+        (pending.repeat_at, pending.repeat_after) = (Instant::now(), SLOWEST_REPEAT);
+        self.enqueue(ticket, pending);
+        None
+    }
+}
+
+fn envelope<C: Call>(call: &C) -> Envelope {
+    Envelope { route: call.service().route(C::VERB), payload: codec::encode(call) }
+}

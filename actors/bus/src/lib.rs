@@ -1,0 +1,15 @@
+//! How Muster's processes reach each other: typed requests and the journal over NATS, and the
+//! identities that NATS enforces.
+
+pub mod client;
+mod connection;
+pub mod frames;
+pub mod gateway;
+pub mod identity;
+pub mod journal;
+mod relay;
+mod service;
+
+pub use async_nats::{Message, Subscriber};
+pub use connection::{Bus, Outgoing};
+pub use service::{Request, Responder};

@@ -1,0 +1,100 @@
+//! Hands each request to the core, and keeps the reply for after the commit.
+
+use actix::prelude::*;
+use muster_bus::{Outgoing, Request};
+use muster_schemas::{
+    api::{Call, Refusal, scheduler::*},
+    ids::Uid,
+    time::Time,
+};
+
+use muster_host::roles::Running;
+use muster_schemas::directory::Role;
+use nix::sys::signal::Signal;
+
+use super::Scheduler;
+use crate::waiters::Wait;
+
+impl StreamHandler<Request> for Scheduler {
+    fn handle(&mut self, request: Request, context: &mut Context<Self>) {
+        self.core.now = Time::now();
+        let reply = self.dispatch(request);
+        self.replies.extend(reply);
+        self.flush_soon(context);
+    }
+}
+
+impl Scheduler {
+    /// Nothing, if the reply has to wait for something to happen.
+    fn dispatch(&mut self, request: Request) -> Option<Outgoing> {
+        let (core, users) = (&mut self.core, &mut self.users);
+        Some(match request.verb() {
+            Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
+            Submit::VERB => {
+                request.answer(|uid, call: Submit| core.submit(users.owner(uid, call.spec.owner.gid)?, call))
+            }
+            Control::VERB => request.answer(|uid, call: Control| Ok(core.control(uid, call))),
+            ListJobs::VERB => request.answer(|_, call: ListJobs| {
+                core.schedule();
+                Ok(core.list_jobs(call))
+            }),
+            GetScript::VERB => request.answer(|uid, call: GetScript| core.script(uid, call.job)),
+            ListNodes::VERB => request.answer(|_, _: ListNodes| Ok(core.list_nodes())),
+            DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.owner(uid, 0)?, call)),
+            GetConfig::VERB => request.answer(|_, _: GetConfig| Ok(core.config())),
+            Reconfigure::VERB => request.answer(|uid, _: Reconfigure| self.reconfigure(uid)),
+            Abandon::VERB => request.answer(|uid, Abandon { token }| {
+                self.waiters.abandon(uid, token);
+                core.abandon(uid, token);
+                Ok(())
+            }),
+            AwaitJob::VERB => return self.wait(request, |_, _, call: AwaitJob| Ok(Wait::Job(call))),
+            AwaitStep::VERB => return self.wait(request, |_, _, AwaitStep { key }| Ok(Wait::StepEnd(key))),
+            StartStep::VERB => {
+                return self.wait(request, |core, _, mut call: StartStep| {
+                    core.check_step(&mut call).map(|()| Wait::StepStart(call.into()))
+                });
+            }
+            Release::VERB => {
+                return self.wait(request, |core, uid, call @ Release { job, .. }| {
+                    core.release(uid, call).map(|()| Wait::Released(job))
+                });
+            }
+            Pause::VERB => {
+                match request.decode().and_then(|Pause { cancel }| core.pause(request.responder.uid, cancel)) {
+                    Ok(()) => {
+                        self.waiters.await_quiet(request.responder);
+                        return None;
+                    }
+                    Err(refusal) => request.responder.refuse(refusal),
+                }
+            }
+            _ => request.refuse_verb(),
+        })
+    }
+
+    fn wait<C: Call>(
+        &mut self,
+        request: Request,
+        begin: impl FnOnce(&mut crate::core::Core, Uid, C) -> Result<Wait, Refusal>,
+    ) -> Option<Outgoing> {
+        match request.decode().and_then(|call| begin(&mut self.core, request.responder.uid, call)) {
+            Ok(wait) => self.waiters.add(&mut self.core, wait, request.responder),
+            Err(refusal) => Some(request.responder.refuse(refusal)),
+        }
+    }
+
+    fn reconfigure(&mut self, uid: Uid) -> Result<(), Refusal> {
+        self.core.check_administrator(uid)?;
+        let config = muster_host::config::load(&self.dir).map_err(|problem| Refusal::Config(format!("{problem:#}")))?;
+        if config.settings.cluster_name != self.core.state.config.settings.cluster_name {
+            return Err(Refusal::Config("ClusterName can change only while the cluster is down".into()));
+        }
+        self.core.configure(uid, config)?;
+        // It starts and stops the daemons of the nodes that have come and gone.
+        Running::find(&self.dir, &Role::Supervisor)
+            .into_iter()
+            .for_each(|supervisor| supervisor.signal(Signal::SIGHUP));
+        Ok(())
+    }
+}

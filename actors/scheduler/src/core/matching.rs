@@ -1,0 +1,48 @@
+//! Finds the jobs that a filter means.
+
+use std::collections::HashSet;
+
+use muster_schemas::{
+    api::scheduler::Filter,
+    ids::{Name, Selector},
+    job::Job,
+    text::IndexSet,
+};
+
+use crate::state::State;
+
+/// A record, with those of its tasks that are meant if that is not all.
+pub type Match<'a> = (&'a Job, Option<IndexSet>);
+
+pub fn selected<'a>(state: &'a State, selector: &'a Selector) -> impl Iterator<Item = Match<'a>> {
+    // A step belongs to one job, so here the id of an array means the task that has it.
+    let family = state
+        .family(selector.job)
+        .filter(|job| selector.step.is_none() || selector.tasks.is_some() || job.id == selector.job);
+    family.filter_map(|job| match &selector.tasks {
+        None => Some((job, None)),
+        Some(tasks) => {
+            let common = job.array.as_ref().filter(|part| part.array == selector.job)?.tasks.intersection(tasks);
+            (!common.is_empty()).then_some((job, Some(common)))
+        }
+    })
+}
+
+/// Tests all but the filter's list of ids.
+pub fn matcher(filter: &Filter) -> impl Fn(&Job) -> bool {
+    fn allows<T>(list: &[T], is_meant: impl FnMut(&T) -> bool) -> bool {
+        list.is_empty() || list.iter().any(is_meant)
+    }
+    let nodes: HashSet<&Name> = filter.nodes.iter().collect();
+    move |job| {
+        let spec = &job.spec;
+        let partitions = job.partition.as_ref().map_or(&spec.partitions[..], std::slice::from_ref);
+        allows(&filter.states, |state| *state == job.state)
+            && allows(&filter.users, |uid| *uid == job.uid())
+            && allows(&filter.names, |name| *name == spec.name)
+            && allows(&filter.partitions, |name| partitions.iter().any(|partition| **partition == **name))
+            && allows(&filter.accounts, |account| account.eq_ignore_ascii_case(&spec.account))
+            && allows(&filter.wckeys, |wckey| *wckey == spec.wckey)
+            && (nodes.is_empty() || job.shares.iter().any(|share| nodes.contains(&share.node)))
+    }
+}

@@ -1,0 +1,176 @@
+//! Checks requests, turns them into events and applies those. What must follow the commit, the
+//! orders to nodes, is collected beside the events. There is no I/O here, and no clock.
+
+mod control;
+mod matching;
+mod nodes;
+mod queries;
+mod steps;
+mod submit;
+mod timers;
+
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use muster_schemas::{
+    api::Refusal,
+    codec,
+    event::{Batch, Change, Event, Ledger, PartHistory},
+    ids::{Digest, Incarnation, JobId, Name, Uid},
+    job::{Exit, Job, JobSpec, Jobs, Outcome},
+    node::Load,
+    orders::Order,
+    step::Stop,
+    text::IndexSet,
+    time::Time,
+};
+
+use crate::{
+    policy::{self, Start},
+    state::State,
+};
+
+/// An encoded [`Order`] and the keeper that it is for.
+pub struct Dispatch {
+    pub node: Name,
+    pub incarnation: Incarnation,
+    pub order: Bytes,
+}
+
+pub struct Core {
+    pub state: State,
+    /// The time of the events that are recorded next.
+    pub now: Time,
+    /// Who runs the cluster.
+    administrator: Uid,
+    default_profile_dir: PathBuf,
+    events: Vec<Event>,
+    histories: Vec<PartHistory>,
+    orders: Vec<Dispatch>,
+    /// An event has been recorded since the last plan.
+    needs_plan: bool,
+    blocked: BTreeSet<JobId>,
+    /// The latest distinct submissions, for the next to share.
+    recent_specs: VecDeque<Arc<JobSpec>>,
+    heard: HashMap<Name, (Time, Load)>,
+}
+
+impl Core {
+    pub fn new(state: State, now: Time, administrator: Uid, default_profile_dir: PathBuf) -> Self {
+        let mut core = Self {
+            state,
+            now,
+            administrator,
+            default_profile_dir,
+            events: Vec::new(),
+            histories: Vec::new(),
+            orders: Vec::new(),
+            needs_plan: false,
+            blocked: BTreeSet::new(),
+            recent_specs: VecDeque::new(),
+            heard: HashMap::new(),
+        };
+        core.record(Change::SchedulerStarted { epoch: core.state.epoch + 1 });
+        core
+    }
+
+    fn record(&mut self, change: Change) {
+        let event = Event { at: self.now, change };
+        self.state.apply(&event);
+        self.events.push(event);
+        self.needs_plan = true;
+    }
+
+    fn store(&mut self, bytes: &Bytes) -> Digest {
+        let digest = Digest::of(bytes);
+        if !self.state.blobs.contains_key(&digest) {
+            self.record(Change::Stored { digest, bytes: bytes.clone() });
+        }
+        digest
+    }
+
+    fn order<'a>(&mut self, nodes: impl IntoIterator<Item = &'a Name>, order: &Order) {
+        let order = codec::encode(order);
+        for node in nodes {
+            if let Some(inventory) = self.state.node_status.get(node).and_then(|status| status.inventory.as_ref()) {
+                self.orders.push(Dispatch {
+                    node: node.clone(),
+                    incarnation: inventory.incarnation,
+                    order: order.clone(),
+                });
+            }
+        }
+    }
+
+    fn is_administrator(&self, uid: Uid) -> bool {
+        [Uid::ROOT, self.administrator].contains(&uid)
+    }
+
+    pub fn check_administrator(&self, uid: Uid) -> Result<(), Refusal> {
+        self.is_administrator(uid).then_some(()).ok_or(Refusal::Denied)
+    }
+
+    fn job(&self, id: JobId) -> Result<&Job, Refusal> {
+        self.state.jobs.get(&id).ok_or(if self.state.was_issued(id) {
+            Refusal::AlreadyEnded
+        } else {
+            Refusal::UnknownJob
+        })
+    }
+
+    /// A job that `uid` owns or administers.
+    fn job_of(&self, uid: Uid, id: JobId) -> Result<&Job, Refusal> {
+        Some(self.job(id)?).filter(|job| job.uid() == uid || self.is_administrator(uid)).ok_or(Refusal::Denied)
+    }
+
+    /// Starts whatever can start.
+    pub fn schedule(&mut self) {
+        // A start can meet another job's `after` dependency, which calls for another pass.
+        while std::mem::take(&mut self.needs_plan) {
+            let plan = policy::plan(&self.state);
+            self.blocked = plan.blocked;
+            plan.starts.into_iter().for_each(|start| self.start(start));
+            self.needs_plan &= !self.state.index.ready.is_empty();
+        }
+    }
+
+    fn start(&mut self, Start { job, partition, time_limit, shares }: Start) {
+        let first_task = self.state.jobs[&job].array.as_ref().and_then(|part| part.tasks.first());
+        let job = self.isolate(job, first_task.map(IndexSet::one));
+        self.record(Change::JobStarted { job, partition, time_limit, shares });
+        let script = self.state.running_steps(job).next().map(|step| step.key);
+        script.into_iter().for_each(|key| self.launch(key, None));
+    }
+
+    /// The id of a record that holds just these tasks of `record`.
+    fn isolate(&mut self, record: JobId, tasks: Option<IndexSet>) -> JobId {
+        let held = self.state.jobs[&record].array.as_ref().map_or(0, |part| part.tasks.len());
+        let Some(tasks) = tasks.filter(|tasks| tasks.len() < held) else { return record };
+        let job = self.state.next_job();
+        self.record(Change::ArraySplit { from: record, tasks, job });
+        job
+    }
+
+    /// Settles how a job ends, and stops its steps.
+    fn end_job(&mut self, job: JobId, outcome: Outcome, exit: Exit, at_once: bool) {
+        self.record(Change::JobEnding { job, outcome, exit });
+        self.stop_steps(job, Stop { outcome, at_once });
+    }
+
+    /// The events since the last batch, with the records that they changed. Its orders may be sent
+    /// once it is committed.
+    pub fn take_batch(&mut self) -> (Batch, Vec<Dispatch>) {
+        let touched = std::mem::take(&mut self.state.touched);
+        let current = touched.jobs.iter().filter_map(|id| self.state.jobs.get(id)).cloned();
+        let ledger = Ledger {
+            jobs: Jobs(touched.requeued.into_iter().chain(current).collect()),
+            steps: touched.steps.iter().filter_map(|key| self.state.steps.get(key)).cloned().collect(),
+            histories: std::mem::take(&mut self.histories),
+        };
+        (Batch { events: std::mem::take(&mut self.events), ledger }, std::mem::take(&mut self.orders))
+    }
+}

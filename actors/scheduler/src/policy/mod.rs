@@ -1,0 +1,122 @@
+//! Which jobs start, and where. Everything here is a pure function of the state.
+//!
+//! Jobs start in order of priority. One that has to wait reserves the nodes that it could use, so
+//! it cannot starve; the jobs behind it may use the others.
+
+mod choose;
+mod placement;
+mod reasons;
+pub mod steps;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap, HashMap},
+};
+
+use fixedbitset::FixedBitSet;
+use muster_schemas::{
+    config::PartitionConfig,
+    ids::{JobId, Name},
+    job::{Job, JobSpec},
+    request::Share,
+    time::TimeLimit,
+};
+use placement::Rooms;
+pub use reasons::{Explainer, Obstacle, obstacle};
+
+use crate::state::State;
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub starts: Vec<Start>,
+    /// The jobs that are next in line, and wait for resources.
+    pub blocked: BTreeSet<JobId>,
+}
+
+/// For a record of several array tasks, this starts the first that is left.
+#[derive(Debug)]
+pub struct Start {
+    pub job: JobId,
+    pub partition: Name,
+    pub time_limit: TimeLimit,
+    pub shares: Vec<Share>,
+}
+
+struct Planner<'a> {
+    state: &'a State,
+    rooms: Rooms<'a>,
+    reserved: FixedBitSet,
+    started_of_array: HashMap<JobId, u32>,
+    plan: Plan,
+}
+
+/// A pass looks at each class of requests until its first job that cannot start.
+pub fn plan(state: &State) -> Plan {
+    if state.paused || state.index.ready.is_empty() {
+        return Plan::default();
+    }
+    let reserved = FixedBitSet::with_capacity(state.index.nodes.len());
+    let mut planner =
+        Planner { state, rooms: Rooms::now(state), reserved, started_of_array: HashMap::new(), plan: Plan::default() };
+    let mut queues: Vec<_> = state.index.ready.values().map(BTreeSet::iter).collect();
+    let mut heads: BinaryHeap<_> =
+        queues.iter_mut().enumerate().filter_map(|(class, queue)| Some(Reverse((queue.next()?, class)))).collect();
+    while let Some(Reverse((rank, class))) = heads.pop().filter(|_| !planner.reserved.is_full()) {
+        if planner.start_all(&state.jobs[&rank.job]) {
+            heads.extend(queues[class].next().map(|rank| Reverse((rank, class))));
+        }
+    }
+    planner.plan
+}
+
+/// How many more of its array's tasks may run.
+fn throttle_room(state: &State, job: &Job) -> u32 {
+    let running = state.index.arrays.get(&job.family()).map_or(0, |array| array.running);
+    job.throttle().map_or(u32::MAX, |throttle| throttle.saturating_sub(running))
+}
+
+fn partitions<'a>(state: &'a State, spec: &'a JobSpec) -> impl Iterator<Item = &'a PartitionConfig> {
+    spec.partitions.iter().filter_map(|name| state.config.partition(name))
+}
+
+impl Planner<'_> {
+    /// Starts as many of a record's tasks as may run, and says whether there was room for them all.
+    fn start_all(&mut self, job: &Job) -> bool {
+        let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len());
+        let started = self.started_of_array.get(&job.family()).copied().unwrap_or(0);
+        for _ in 0..tasks.min(throttle_room(self.state, job) - started) {
+            if !self.start_one(job) {
+                self.reserve_for(job);
+                return false;
+            }
+            if job.array.is_some() {
+                *self.started_of_array.entry(job.family()).or_default() += 1;
+            }
+        }
+        true
+    }
+
+    fn start_one(&mut self, job: &Job) -> bool {
+        let (state, spec) = (self.state, &job.spec);
+        for partition in partitions(state, spec).filter(|partition| reasons::limit(state, spec, partition).is_none()) {
+            let is_open = |node: usize| state.index.nodes[node].usable && !self.reserved[node];
+            if let Some(shares) = self.rooms.take(&spec.request, partition, is_open) {
+                let time_limit = partition.time_limit(spec.time_limit);
+                self.plan.starts.push(Start { job: job.id, partition: partition.name.clone(), time_limit, shares });
+                return true;
+            }
+        }
+        false
+    }
+
+    fn reserve_for(&mut self, job: &Job) {
+        let (state, spec) = (self.state, &job.spec);
+        for partition in partitions(state, spec).filter(|partition| obstacle(state, spec, partition).is_none()) {
+            for node in placement::wanted_nodes(state, &spec.request, partition) {
+                if !self.reserved.put(node) {
+                    self.plan.blocked.insert(job.id);
+                }
+            }
+        }
+    }
+}

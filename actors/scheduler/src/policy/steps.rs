@@ -1,0 +1,100 @@
+//! Fits a step into its job's allocation, beside the steps that run there.
+
+use std::collections::HashMap;
+
+use muster_schemas::{
+    api::Refusal, ids::StepId, job::Job, limits, request::Share, resources::Resources, step::StepRequest,
+};
+
+use super::choose::{self, Need};
+use crate::state::{Room, State};
+
+struct Fitter<'a> {
+    job: &'a Job,
+    request: &'a StepRequest,
+    need: Need,
+    count_memory: bool,
+}
+
+/// The step's shares. [`Refusal::Busy`] means that it will fit once other steps have ended.
+pub fn place(state: &State, job: &Job, request: &StepRequest) -> Result<Vec<Share>, Refusal> {
+    let fitter = Fitter { job, request, need: need(job, request)?, count_memory: state.config.settings.count_memory };
+    let whole: Vec<Room> = job.shares.iter().map(Room::of_share).collect();
+    let mut rooms = whole.clone();
+    if !request.overlap {
+        let places: HashMap<_, _> = job.shares.iter().enumerate().map(|(place, share)| (&share.node, place)).collect();
+        let others =
+            state.running_steps(job.id).filter(|step| step.key.step != StepId::Batch && !step.spec.request.overlap);
+        others.flat_map(|step| &step.shares).for_each(|share| rooms[places[&share.node]].take(share));
+    }
+    fitter.fit(&rooms).ok_or_else(|| match fitter.fit(&whole) {
+        Some(_) => Refusal::Busy,
+        None if (Fitter { count_memory: false, ..fitter }).fit(&whole).is_some() => Refusal::TooMuchMemory,
+        None => Refusal::TooManyCpus,
+    })
+}
+
+fn need(job: &Job, request: &StepRequest) -> Result<Need, Refusal> {
+    if let Some(outside) = request.required.iter().find(|node| job.shares.iter().all(|share| share.node != **node)) {
+        return Err(Refusal::NoSuchNodes(format!("{outside} is not in the allocation")));
+    }
+    let allocated =
+        job.shares.iter().filter(|share| request.excluded.binary_search(&share.node).is_err()).count() as u32;
+    let asked = request.nodes.map_or(1, |range| range.min);
+    if asked > allocated {
+        return Err(Refusal::TooManyNodes { allocated, asked });
+    }
+    let by_density = request.tasks.zip(request.tasks_per_node).map(|(tasks, most)| tasks.div_ceil(most));
+    let max_nodes = request.nodes.map_or(allocated, |range| range.max.min(allocated));
+    let wanted_nodes = by_density.filter(|_| request.nodes.is_none()).unwrap_or(max_nodes).min(max_nodes);
+    let copies = request.tasks.unwrap_or(wanted_nodes.saturating_mul(request.tasks_per_node.unwrap_or(1)));
+    // The step covers as many of the job's nodes as it has tasks for, unless it gave a range.
+    let min_nodes = request.nodes.map_or(wanted_nodes, |range| range.min).min(copies);
+    Ok(Need { copies, min_nodes, wanted_nodes, max_nodes })
+}
+
+impl Fitter<'_> {
+    fn fit(&self, rooms: &[Room]) -> Option<Vec<Share>> {
+        let request = self.request;
+        let is_named = |place: &usize| request.required.binary_search(&self.job.shares[*place].node).is_ok();
+        let offer = |place: usize| (place, self.tasks_that_fit(&self.job.shares[place], &rooms[place]));
+        let is_pool = request.required.len() > self.need.max_nodes.min(self.need.copies) as usize;
+        let required = (0..rooms.len()).filter(|place| !is_pool && is_named(place)).map(offer).collect();
+        let others = (0..rooms.len()).filter(|place| is_named(place) == is_pool).map(offer);
+        let mut nodes = choose::nodes(&self.need, required, others)?;
+        choose::spread(self.need.copies, &mut nodes);
+        let carve = |(place, tasks): choose::Offer| {
+            let share = &self.job.shares[place];
+            rooms[place].carve(&share.node, tasks, self.resources(share, &rooms[place], tasks))
+        };
+        Some(nodes.into_iter().map(carve).collect())
+    }
+
+    fn cpus_per_task(&self) -> u64 {
+        self.request.cpus_per_task.unwrap_or(1).into()
+    }
+
+    fn resources(&self, share: &Share, room: &Room, tasks: u32) -> Resources {
+        let cpus = if self.request.exact {
+            room.free.cpus.min(self.cpus_per_task() * u64::from(tasks))
+        } else {
+            share.resources.cpus
+        };
+        let asked =
+            self.request.memory_per_node_mb.or(self.request.memory_per_cpu_mb.map(|each| each.saturating_mul(cpus)));
+        Resources::new(cpus, asked.unwrap_or(0))
+    }
+
+    fn tasks_that_fit(&self, share: &Share, room: &Room) -> u32 {
+        let request = self.request;
+        let cpus_are_free = if request.exact { room.free.cpus > 0 } else { room.free.cpus == share.resources.cpus };
+        if !cpus_are_free || request.excluded.binary_search(&share.node).is_ok() {
+            return 0;
+        }
+        let by_cpus = if request.overcommit { u64::MAX } else { room.free.cpus / self.cpus_per_task() };
+        let most = by_cpus.min(request.tasks_per_node.unwrap_or(limits::TASKS_PER_NODE).into()) as u32;
+        let has_memory =
+            |tasks: &u32| !self.count_memory || self.resources(share, room, *tasks).memory_mb <= room.free.memory_mb;
+        (1..=most.min(self.need.copies)).rev().find(has_memory).unwrap_or(0)
+    }
+}

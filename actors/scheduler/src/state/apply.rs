@@ -1,0 +1,188 @@
+//! What each event does to the state. Nothing here reads a clock or refuses: the checks came before.
+
+use std::{sync::Arc, time::Duration};
+
+use muster_schemas::{
+    event::{Change, Event},
+    ids::{JobId, Name, StepKey, Token},
+    job::{ArrayPart, Hold, Job, JobSpec, JobState},
+    node::NodeStatus,
+    text::IndexSet,
+    time::Time,
+};
+
+use super::{
+    Receipt, State,
+    index::{blobs_of_job, is_ready},
+};
+
+impl State {
+    /// How much longer than its job a submission is remembered: longer than a client retries.
+    pub const RECEIPT_LIFE: Duration = Duration::from_secs(180);
+
+    pub fn apply(&mut self, event: &Event) {
+        let at = event.at;
+        match &event.change {
+            Change::SchedulerStarted { epoch } => {
+                (self.epoch, self.paused) = (*epoch, false);
+                self.node_status.values_mut().for_each(|status| status.responding = false);
+                self.index.nodes.iter_mut().for_each(|node| node.usable = false);
+            }
+            Change::Paused => self.paused = true,
+            Change::Configured(config) => {
+                self.config = config.clone();
+                self.rebuild_index();
+                self.node_status.retain(|name, _| self.index.node_numbers.contains_key(name));
+            }
+            Change::NodeRegistered { node, inventory } => self.change_node(node, |status| {
+                (status.inventory, status.responding) = (Some(inventory.clone()), true);
+            }),
+            Change::NodeSilent { node } => self.change_node(node, |status| status.responding = false),
+            Change::NodeDrained { node, drain } => self.change_node(node, |status| status.drain = drain.clone()),
+            Change::Stored { digest, bytes } => drop(self.blobs.insert(*digest, bytes.clone())),
+            Change::JobSubmitted { job, token, spec, hold } => self.submit(at, *job, *token, spec, *hold),
+            Change::ArraySplit { from, tasks, job } => self.split(at, *from, tasks, *job),
+            Change::JobHeld { job, hold } => self.change_job(*job, at, |job| job.hold = *hold),
+            Change::JobDeferred { job, begin } => self.change_job(*job, at, |job| job.begin = *begin),
+            Change::JobDepends { job, dependency } => self.depend(at, *job, dependency),
+            Change::JobUpdated { job, spec } => self.change_job(*job, at, |job| {
+                if job.started.is_some() && spec.time_limit != job.spec.time_limit {
+                    (job.time_limit, job.warned) = (spec.time_limit.unwrap_or(job.time_limit), false);
+                }
+                job.spec = spec.clone();
+            }),
+            Change::JobStarted { job, partition, time_limit, shares } => {
+                self.change_job(*job, at, |job| {
+                    (job.state, job.started) = (JobState::Running, Some(at));
+                    job.array.iter_mut().for_each(|part| part.is_folded = false);
+                    (job.partition, job.time_limit, job.shares) =
+                        (Some(partition.clone()), *time_limit, shares.clone());
+                });
+                self.start_batch_step(at, *job);
+                self.tell_dependents(at, *job);
+            }
+            Change::JobWarned { job } => self.change_job(*job, at, |job| job.warned = true),
+            Change::JobEnding { job, outcome, exit } => {
+                self.change_job(*job, at, |job| {
+                    (job.outcome, job.exit) = (Some(*outcome), *exit);
+                    if job.state == JobState::Running {
+                        job.state = JobState::Completing;
+                    }
+                });
+                self.finish_if_done(at, *job);
+            }
+            Change::JobRevived { job } => self.change_job(*job, at, |job| *job = next_attempt(job, at)),
+            Change::StepStarted { key, token, spec, shares } => {
+                self.start_step(at, *key, *token, spec.clone(), shares.clone())
+            }
+            Change::StepStopping { key, stop } => self.stop_step(*key, *stop),
+            Change::PartEnded { key, node, end } => self.end_part(at, *key, node, end),
+            Change::Forgot { ended_by } => self.forget(*ended_by),
+        }
+    }
+
+    fn change_node(&mut self, name: &Name, change: impl FnOnce(&mut NodeStatus)) {
+        change(self.node_status.entry(name.clone()).or_default());
+        let usable = self.is_usable(name);
+        if let Some(node) = self.index.node_mut(name) {
+            node.usable = usable;
+        }
+    }
+
+    fn submit(&mut self, at: Time, id: JobId, token: Token, spec: &Arc<JobSpec>, hold: Option<Hold>) {
+        let receipt = Receipt { at, uid: spec.owner.uid, token, job: id };
+        self.receipts.push_back(receipt);
+        self.index.job_tokens.insert((receipt.uid, token), id);
+        let array =
+            spec.array.as_ref().map(|whole| ArrayPart { array: id, tasks: whole.tasks.clone(), is_folded: true });
+        let mut job = Job { id, spec: spec.clone(), array, hold, submitted: at, ..Job::default() };
+        job.eligible = is_ready(&job).then_some(at);
+        self.insert(job);
+    }
+
+    fn insert(&mut self, job: Job) {
+        self.last_job = job.id;
+        self.index.enter_job(&job, true);
+        self.index.use_blobs(blobs_of_job(&job));
+        self.touched.jobs.insert(job.id);
+        self.jobs.insert(job.id, job);
+    }
+
+    fn split(&mut self, at: Time, from: JobId, tasks: &IndexSet, id: JobId) {
+        let mut split = None;
+        self.change_job(from, at, |job| {
+            let mut rest = job.array.take();
+            rest.iter_mut().for_each(|part| part.tasks.remove_all(tasks));
+            let array = rest.as_ref().map(|part| ArrayPart {
+                array: part.array,
+                tasks: tasks.clone(),
+                is_folded: tasks.len() > 1,
+            });
+            split = Some(Job { id, array, ..job.clone() });
+            job.array = rest;
+        });
+        split.into_iter().for_each(|job| self.insert(job));
+    }
+
+    /// Ends a job whose outcome is settled, once its last step has gone.
+    pub(super) fn finish_if_done(&mut self, at: Time, id: JobId) {
+        let outcome = self.jobs.get(&id).filter(|job| !job.state.is_final()).and_then(|job| job.outcome);
+        let Some(outcome) = outcome.filter(|_| self.running_steps(id).next().is_none()) else { return };
+        let mut attempt = None;
+        self.change_job(id, at, |job| {
+            (job.state, job.ended, job.dependency) = (outcome.state, Some(at), None);
+            if outcome.state == JobState::Requeued {
+                attempt = Some(std::mem::replace(job, next_attempt(job, at)));
+            }
+        });
+        match attempt {
+            Some(attempt) => self.touched.requeued.push(attempt),
+            None => self.tell_dependents(at, id),
+        }
+    }
+
+    fn forget(&mut self, ended_by: Time) {
+        while let Some(&(_, id)) = self.index.ended.first().filter(|(ended, _)| *ended <= ended_by) {
+            let Some(job) = self.jobs.remove(&id) else { break };
+            self.index.enter_job(&job, false);
+            self.release_blobs(blobs_of_job(&job));
+            for (_, step) in self.steps.extract_if(StepKey::all_of(id), |_, _| true) {
+                self.index.step_tokens.remove(&(job.uid(), step.token));
+            }
+            self.remember_outcome(&job);
+        }
+        while let Some(receipt) = self.receipts.pop_front_if(|receipt| receipt.at + Self::RECEIPT_LIFE <= ended_by) {
+            self.index.job_tokens.remove(&(receipt.uid, receipt.token));
+        }
+    }
+
+    fn remember_outcome(&mut self, job: &Job) {
+        let family = job.family();
+        if job.state != JobState::Completed {
+            self.note_failure(job.id);
+            let worst = self.worst_forgotten.entry(family).or_insert((job.state, job.exit));
+            if job.exit > worst.1 {
+                *worst = (job.state, job.exit);
+            }
+        }
+        if !self.index.arrays.contains_key(&family) && self.worst_forgotten.remove(&family).is_some() {
+            self.note_failure(family);
+        }
+    }
+
+    fn note_failure(&mut self, id: JobId) {
+        match self.failures.range_mut(..=id).next_back() {
+            Some((_, last)) if last.0 + 1 >= id.0 => *last = id.max(*last),
+            _ => drop(self.failures.insert(id, id)),
+        }
+    }
+
+    pub(super) fn failed_long_ago(&self, id: JobId) -> bool {
+        self.failures.range(..=id).next_back().is_some_and(|(_, last)| *last >= id)
+    }
+}
+
+fn next_attempt(job: &Job, at: Time) -> Job {
+    let (spec, array) = (job.spec.clone(), job.array.clone());
+    Job { id: job.id, spec, array, attempt: job.attempt + 1, hold: job.hold, submitted: at, ..Job::default() }
+}

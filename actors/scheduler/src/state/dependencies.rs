@@ -1,0 +1,144 @@
+//! Drops the conditions of a waiting job as they come true.
+
+use muster_schemas::{
+    dependency::{Condition, Dependency, Kind},
+    ids::JobId,
+    job::{Job, JobState},
+    time::Time,
+};
+
+use super::State;
+
+/// How far a job, a task or a whole array has come.
+#[derive(Clone, Copy)]
+enum Progress {
+    Pending,
+    Running,
+    Ended { failed: bool },
+}
+
+impl Progress {
+    fn of(job: &Job) -> Self {
+        match job.state {
+            JobState::Pending => Self::Pending,
+            state if state.is_final() => Self::Ended { failed: state != JobState::Completed },
+            _ => Self::Running,
+        }
+    }
+}
+
+impl State {
+    fn progress(&self, condition: &Condition) -> Progress {
+        let id = condition.job;
+        let forgotten = Progress::Ended { failed: self.failed_long_ago(id) || self.worst_forgotten(id).is_some() };
+        match (self.index.arrays.get(&id), condition.task) {
+            (Some(_), Some(task)) => {
+                let holds = |job: &&Job| job.array.as_ref().is_some_and(|part| part.tasks.contains(task));
+                self.family(id).find(holds).map_or(forgotten, Progress::of)
+            }
+            (Some(array), None) if array.pending > 0 => Progress::Pending,
+            (Some(array), None) if array.running > 0 => Progress::Running,
+            (Some(array), None) if array.failed > 0 => Progress::Ended { failed: true },
+            (Some(_), None) => forgotten,
+            (None, _) => self.jobs.get(&id).map_or(forgotten, Progress::of),
+        }
+    }
+
+    /// Whether it holds, if that is settled.
+    fn verdict(&self, condition: &Condition) -> Option<bool> {
+        match (condition.kind, self.progress(condition)) {
+            (_, Progress::Pending) => None,
+            (Kind::After, _) => Some(true),
+            (_, Progress::Running) => None,
+            (Kind::AfterAny, _) => Some(true),
+            (Kind::AfterOk, Progress::Ended { failed }) => Some(!failed),
+            (Kind::AfterNotOk, Progress::Ended { failed }) => Some(failed),
+        }
+    }
+
+    fn has_live_namesake(&self, job: &Job) -> bool {
+        self.jobs.values().any(|other| {
+            let is_ahead = other.family() < job.family() || other.state.holds_resources();
+            is_ahead && !other.state.is_final() && other.family() != job.family() && are_namesakes(job, other)
+        })
+    }
+
+    pub(super) fn depend(&mut self, at: Time, id: JobId, dependency: &Dependency) {
+        self.change_job(id, at, |job| job.dependency = Some(Box::new(dependency.clone())));
+        self.review(at, id, |_| true, true);
+    }
+
+    /// `id` has started or ended.
+    pub(super) fn tell_dependents(&mut self, at: Time, id: JobId) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let targets = [id, job.family()];
+        let waiting_for = |target| self.index.dependents.range((target, JobId(0))..=(target, JobId(u64::MAX)));
+        let dependents: Vec<JobId> = targets.into_iter().flat_map(waiting_for).map(|(_, waiting)| *waiting).collect();
+        let mut namesakes =
+            self.index.singletons.iter().map(|id| &self.jobs[id]).filter(|other| are_namesakes(job, other));
+        let next = if job.state.is_final() { namesakes.next().map(Job::family) } else { None };
+        let singletons: Vec<JobId> =
+            next.into_iter().flat_map(|family| self.family(family)).map(|job| job.id).collect();
+        for waiting in dependents {
+            self.review(at, waiting, |condition| targets.contains(&condition.job), false);
+        }
+        for waiting in singletons {
+            self.review(at, waiting, |_| false, true);
+        }
+    }
+
+    fn review(&mut self, at: Time, id: JobId, concerns: impl Fn(&Condition) -> bool, singleton_too: bool) {
+        let Some((job, dependency)) = self.jobs.get(&id).and_then(|job| Some((job, job.dependency.as_ref()?))) else {
+            return;
+        };
+        let open =
+            dependency.conditions.iter().enumerate().filter(|(_, condition)| !condition.failed && concerns(condition));
+        let verdicts: Vec<(usize, bool)> =
+            open.filter_map(|(place, condition)| Some((place, self.verdict(condition)?))).collect();
+        let is_alone = singleton_too && dependency.singleton && !self.has_live_namesake(job);
+        let holding = || verdicts.iter().filter(|(_, holds)| *holds).map(|(place, _)| &dependency.conditions[*place]);
+        let one_holds = is_alone || holding().next().is_some();
+        let delayed = holding().filter(|condition| condition.delay_minutes > 0).map(|condition| {
+            let since = self.jobs.get(&condition.job).and_then(|job| job.started.or(job.ended));
+            since.unwrap_or_default().plus_seconds(u64::from(condition.delay_minutes) * 60)
+        });
+        let begin = delayed.max().filter(|begin| *begin > at);
+        let is_routine = !is_alone && begin.is_none() && !dependency.any && verdicts.iter().all(|(_, holds)| *holds);
+        if is_routine && verdicts.len() < dependency.conditions.len() {
+            return self.drop_conditions(id, &verdicts);
+        }
+        self.change_job(id, at, |job| {
+            job.begin = job.begin.max(begin);
+            job.dependency.take_if(|dependency| {
+                settle(dependency, &verdicts);
+                dependency.singleton &= !is_alone;
+                dependency.is_met() || (dependency.any && one_holds)
+            });
+        });
+    }
+
+    /// The job goes on waiting as before. One that waits for thousands is not entered anew for each.
+    fn drop_conditions(&mut self, id: JobId, verdicts: &[(usize, bool)]) {
+        let Some(dependency) = self.jobs.get_mut(&id).and_then(|job| job.dependency.as_mut()) else { return };
+        let targets: Vec<JobId> = verdicts.iter().map(|(place, _)| dependency.conditions[*place].job).collect();
+        settle(dependency, verdicts);
+        for target in targets {
+            if dependency.conditions.iter().all(|condition| condition.job != target) {
+                self.index.dependents.remove(&(target, id));
+            }
+        }
+    }
+}
+
+fn settle(dependency: &mut Dependency, verdicts: &[(usize, bool)]) {
+    for &(place, holds) in verdicts.iter().rev() {
+        match holds {
+            true => drop(dependency.conditions.remove(place)),
+            false => dependency.conditions[place].failed = true,
+        }
+    }
+}
+
+fn are_namesakes(one: &Job, other: &Job) -> bool {
+    one.uid() == other.uid() && one.spec.name == other.spec.name
+}

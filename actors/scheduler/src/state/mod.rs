@@ -1,0 +1,103 @@
+//! The cluster's state. [`State::apply`] is the only thing that changes it, live and in replay.
+
+mod apply;
+mod dependencies;
+mod index;
+mod steps;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+pub use index::{Class, Index, Rank, Room};
+use muster_schemas::{
+    config::Config,
+    ids::{Digest, JobId, Name, StepKey, Token, Uid},
+    job::{self, Exit, Job, JobState, Jobs},
+    node::NodeStatus,
+    step::Step,
+    time::Time,
+};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub epoch: u64,
+    pub paused: bool,
+    pub last_job: JobId,
+    pub config: Arc<Config>,
+    pub node_status: BTreeMap<Name, NodeStatus>,
+    #[serde(serialize_with = "write_jobs", deserialize_with = "read_jobs")]
+    pub jobs: BTreeMap<JobId, Job>,
+    /// Ended steps stay as long as their job, so that a repeated request finds the step it made.
+    pub steps: BTreeMap<StepKey, Step>,
+    pub blobs: BTreeMap<Digest, Bytes>,
+    /// Recent submissions, oldest first. They outlast short-lived jobs, for the same reason.
+    receipts: VecDeque<Receipt>,
+    /// The jobs that failed and have left memory, as ranges by their first id: a job may depend
+    /// on one that ended long ago.
+    failures: BTreeMap<JobId, JobId>,
+    /// For arrays still in memory, the worst end among the tasks that are not.
+    worst_forgotten: BTreeMap<JobId, (JobState, Exit)>,
+    #[serde(skip)]
+    pub index: Index,
+    #[serde(skip)]
+    pub touched: Touched,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Receipt {
+    at: Time,
+    uid: Uid,
+    token: Token,
+    job: JobId,
+}
+
+/// What has changed since this was last taken.
+#[derive(Debug, Default)]
+pub struct Touched {
+    pub jobs: BTreeSet<JobId>,
+    pub steps: BTreeSet<StepKey>,
+    /// Attempts that ended in a requeue, which the jobs no longer show.
+    pub requeued: Vec<Job>,
+}
+
+fn write_jobs<S: Serializer>(jobs: &BTreeMap<JobId, Job>, serializer: S) -> Result<S::Ok, S::Error> {
+    job::serialize_jobs(jobs.values(), serializer)
+}
+
+fn read_jobs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<JobId, Job>, D::Error> {
+    Ok(Jobs::deserialize(deserializer)?.0.into_iter().map(|job| (job.id, job)).collect())
+}
+
+impl State {
+    pub fn next_job(&self) -> JobId {
+        JobId((self.last_job.0 + 1).max(self.config.settings.first_job_id))
+    }
+
+    pub fn was_issued(&self, job: JobId) -> bool {
+        job <= self.last_job
+    }
+
+    /// The records in memory that go by this id: a job, or all of an array.
+    pub fn family(&self, id: JobId) -> impl Iterator<Item = &Job> {
+        let members = self.index.arrays.get(&id).map(|array| &array.members);
+        let alone = members.is_none().then_some(id);
+        members.into_iter().flatten().copied().chain(alone).filter_map(|id| self.jobs.get(&id))
+    }
+
+    pub fn running_steps(&self, job: JobId) -> impl Iterator<Item = &Step> {
+        self.index.running_steps.range(StepKey::all_of(job)).map(|key| &self.steps[key])
+    }
+
+    pub fn worst_forgotten(&self, array: JobId) -> Option<(JobState, Exit)> {
+        self.worst_forgotten.get(&array).copied()
+    }
+
+    pub fn oldest_receipt(&self) -> Option<Time> {
+        self.receipts.front().map(|receipt| receipt.at)
+    }
+}

@@ -1,0 +1,118 @@
+//! The requests that are answered when something happens. They are not journaled: after a restart,
+//! their clients send them again.
+
+use std::collections::{BTreeSet, HashMap};
+
+use muster_bus::{Outgoing, Responder};
+use muster_schemas::{
+    api::{
+        Refusal,
+        scheduler::{AwaitJob, AwaitStep, Pause, Release, StartStep, Until},
+    },
+    ids::{JobId, StepKey, Token, Uid},
+    step::StepRequest,
+};
+
+use crate::core::Core;
+
+pub enum Wait {
+    Job(AwaitJob),
+    /// For the end of a job that its client has given back.
+    Released(JobId),
+    StepStart(Box<StartStep>),
+    StepEnd(StepKey),
+}
+
+#[derive(Default)]
+pub struct Waiters {
+    /// In order of arrival, which is the order in which waiting steps start.
+    by_job: HashMap<JobId, Vec<(Wait, Responder)>>,
+    for_quiet: Vec<Responder>,
+}
+
+impl Wait {
+    fn job(&self) -> JobId {
+        match self {
+            Self::Job(AwaitJob { job, .. }) | Self::Released(job) | Self::StepEnd(StepKey { job, .. }) => *job,
+            Self::StepStart(call) => call.job,
+        }
+    }
+
+    /// The reply, or the responder back. `busy` is a request for a step that has just not fitted.
+    fn answer(
+        &self,
+        core: &mut Core,
+        responder: Responder,
+        busy: &mut Option<StepRequest>,
+    ) -> Result<Outgoing, Responder> {
+        match self {
+            Self::Job(call) => match core.awaited(call).transpose() {
+                Some(result) => Ok(responder.reply::<AwaitJob>(result)),
+                None => Err(responder),
+            },
+            Self::Released(job) => match core.awaited(&AwaitJob { job: *job, until: Until::Ended }) {
+                Ok(None) => Err(responder),
+                _ => Ok(responder.reply::<Release>(Ok(()))),
+            },
+            Self::StepEnd(key) => match core.state.steps.get(key) {
+                Some(step) if step.ended.is_none() => Err(responder),
+                step => Ok(responder.reply::<AwaitStep>(step.cloned().ok_or(Refusal::AlreadyEnded))),
+            },
+            Self::StepStart(call) if busy.as_ref() == Some(&call.spec.request) => Err(responder),
+            Self::StepStart(call) => match core.start_step(responder.uid, call) {
+                Err(Refusal::Busy) if !call.immediate => {
+                    *busy = Some(call.spec.request.clone());
+                    Err(responder)
+                }
+                result => Ok(responder.reply::<StartStep>(result)),
+            },
+        }
+    }
+}
+
+impl Waiters {
+    /// The reply, if it need not wait.
+    pub fn add(&mut self, core: &mut Core, wait: Wait, responder: Responder) -> Option<Outgoing> {
+        match wait.answer(core, responder, &mut None) {
+            Ok(reply) => return Some(reply),
+            Err(responder) => self.by_job.entry(wait.job()).or_default().push((wait, responder)),
+        }
+        None
+    }
+
+    pub fn await_quiet(&mut self, responder: Responder) {
+        self.for_quiet.push(responder);
+    }
+
+    /// Withdraws the step that a dead client was waiting to start.
+    pub fn abandon(&mut self, uid: Uid, token: Token) {
+        for waiting in self.by_job.values_mut() {
+            waiting.retain(|(wait, responder)| !matches!(wait, Wait::StepStart(call) if call.token == token && responder.uid == uid));
+        }
+    }
+
+    /// Answers those whose jobs have changed since the last batch.
+    pub fn review(&mut self, core: &mut Core, replies: &mut Vec<Outgoing>) {
+        if core.state.index.holding_resources.is_empty() {
+            replies.extend(self.for_quiet.drain(..).map(|responder| responder.reply::<Pause>(Ok(()))));
+        }
+        if self.by_job.is_empty() {
+            return;
+        }
+        let (touched, jobs) = (&core.state.touched, &core.state.jobs);
+        let families = touched.jobs.iter().filter_map(|id| jobs.get(id)).flat_map(|job| [job.id, job.family()]);
+        let changed: BTreeSet<JobId> = families.chain(touched.steps.iter().map(|key| key.job)).collect();
+        for id in changed {
+            let (mut busy, mut still_waiting) = (None, Vec::new());
+            for (wait, responder) in self.by_job.remove(&id).unwrap_or_default() {
+                match wait.answer(core, responder, &mut busy) {
+                    Ok(reply) => replies.push(reply),
+                    Err(responder) => still_waiting.push((wait, responder)),
+                }
+            }
+            if !still_waiting.is_empty() {
+                self.by_job.insert(id, still_waiting);
+            }
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The step actor: between the scheduler's orders and `srun` on one side, and the keeper on the other.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use actix::prelude::*;
+use anyhow::{Context as _, Result, bail};
+use futures::{
+    SinkExt, StreamExt,
+    channel::mpsc::{self, UnboundedReceiver, UnboundedSender},
+};
+use muster_bus::{
+    Bus, Request, Responder,
+    frames::{self, AsyncFrames},
+};
+use muster_host::{files, machine, roles};
+use muster_schemas::{
+    api::{
+        Call, Refusal,
+        node::{ReadOutput, Resize, WriteInput},
+    },
+    codec,
+    directory::{ClusterDir, Role},
+    ids::{Incarnation, Name, StepId, StepKey, Uid},
+    job::JobState,
+    local::{ToNode, ToProfiler, ToSteps},
+    node::Containment,
+    orders::Order,
+    step::Stop,
+    subjects::Service,
+    text::timestamp,
+    time::Time,
+};
+use tracing::{error, info_span, warn};
+
+use crate::{
+    prepare::Preparer,
+    protocol::{FromKeeper, ToKeeper, socket_name},
+    scripts::Scripts,
+};
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A connection to a node's keeper.
+pub struct Keeper {
+    pub incarnation: Incarnation,
+    pub containment: Containment,
+    frames: AsyncFrames,
+}
+
+impl Keeper {
+    /// Starts one if there is none.
+    pub async fn connect(dir: &ClusterDir, node: &Name) -> Result<Self> {
+        let role = Role::Keeper(node.clone());
+        let mut child = roles::holder(dir, &role).is_none().then(|| roles::spawn(dir, &role)).transpose()?;
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let stream = loop {
+            match files::connect(&dir.private_run(), &socket_name(node)) {
+                Ok(stream) => break stream,
+                Err(_) if child.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) => {
+                    bail!("the keeper did not start: see {}", dir.log(&role).display());
+                }
+                Err(cause) if Instant::now() > deadline || (child.is_none() && roles::holder(dir, &role).is_none()) => {
+                    return Err(cause).context("cannot reach the keeper");
+                }
+                Err(_) => tokio::time::sleep(Duration::from_millis(2)).await,
+            }
+        };
+        stream.set_nonblocking(true)?;
+        let mut frames = frames::asynchronous(tokio::net::UnixStream::from_std(stream)?, u32::MAX as usize);
+        match codec::decode(&frames.next().await.context("the keeper hung up")??)? {
+            FromKeeper::Hello(incarnation, containment) => Ok(Self { incarnation, containment, frames }),
+            _ => bail!("the keeper did not introduce itself"),
+        }
+    }
+}
+
+pub struct Wiring {
+    pub orders: UnboundedReceiver<Order>,
+    pub from_profiler: UnboundedReceiver<ToSteps>,
+    pub to_profiler: UnboundedSender<ToProfiler>,
+    pub to_node: UnboundedSender<ToNode>,
+}
+
+/// The keeper has the rest: this can be lost at any moment.
+struct Part {
+    owner: Uid,
+    script: Option<String>,
+    reader: Option<(u64, Responder)>,
+    writer: Option<(u64, Responder)>,
+}
+
+struct Steps {
+    bus: Bus,
+    preparer: Preparer,
+    parts: HashMap<StepKey, Part>,
+    to_keeper: UnboundedSender<ToKeeper>,
+    to_profiler: UnboundedSender<ToProfiler>,
+    to_node: UnboundedSender<ToNode>,
+}
+
+pub async fn start(bus: Bus, dir: ClusterDir, node: Name, keeper: Keeper, wiring: Wiring) -> Result<()> {
+    let requests = bus.serve(Service::Steps(node.clone())).await?;
+    let scripts = Scripts::open(dir.spool(&node).join("scripts"))?;
+    let preparer = Preparer { dir, node, scripts, machine_cpus: machine::cpus()?, groups: HashMap::new() };
+    let (mut sink, news) = keeper.frames.split();
+    let (to_keeper, queued) = mpsc::unbounded::<ToKeeper>();
+    actix::spawn(async move { sink.send_all(&mut queued.map(|message| Ok(codec::encode(&message)))).await });
+    let news = news
+        .map(|frame| codec::decode::<FromKeeper>(&frame.ok()?).ok())
+        .take_while(|news| std::future::ready(news.is_some()));
+    let Wiring { orders, from_profiler, to_profiler, to_node } = wiring;
+    Steps::create(|context| {
+        context.add_stream(news.filter_map(std::future::ready));
+        context.add_stream(orders);
+        context.add_stream(requests);
+        context.add_stream(from_profiler);
+        Steps { bus, preparer, parts: HashMap::new(), to_keeper, to_profiler, to_node }
+    });
+    Ok(())
+}
+
+impl Actor for Steps {
+    type Context = Context<Self>;
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        // The next node process starts a new keeper, which kills what this one held.
+        error!("lost the keeper");
+        System::current().stop_with_code(1);
+    }
+}
+
+impl Steps {
+    fn tell_keeper(&self, message: ToKeeper) {
+        // If it has gone, the end of its stream stops this actor.
+        let _ = self.to_keeper.unbounded_send(message);
+    }
+
+    fn tell_profiler(&self, message: ToProfiler) {
+        let _ = self.to_profiler.unbounded_send(message);
+    }
+
+    fn track(&mut self, key: StepKey, owner: Uid, script: Option<String>) {
+        self.parts.entry(key).or_insert(Part { owner, script, reader: None, writer: None });
+    }
+
+    fn part_of(&mut self, uid: Uid, key: StepKey) -> Result<&mut Part, Refusal> {
+        Some(self.parts.get_mut(&key).ok_or(Refusal::UnknownStep)?)
+            .filter(|part| part.owner == uid)
+            .ok_or(Refusal::Denied)
+    }
+
+    /// Decodes a request and checks that the caller owns the step that it names.
+    fn admit<C: Call>(&mut self, request: Request, key: fn(&C) -> StepKey) -> Option<(C, Responder, &mut Part)> {
+        let bus = self.bus.clone();
+        let admitted =
+            request.decode().and_then(|call| self.part_of(request.responder.uid, key(&call)).map(|part| (call, part)));
+        match admitted {
+            Ok((call, part)) => return Some((call, request.responder, part)),
+            Err(refusal) => bus.send(request.responder.refuse(refusal)),
+        }
+        None
+    }
+
+    fn stop_notice(&self, key: StepKey, stop: Stop) -> String {
+        let subject = if key.step == StepId::Batch { format!("JOB {}", key.job) } else { format!("STEP {key}") };
+        let cause = match stop.outcome.state {
+            JobState::Timeout => "TO TIME LIMIT",
+            JobState::NodeFail => "TO NODE FAILURE",
+            JobState::Requeued => "TO JOB REQUEUE",
+            _ if stop.at_once => "to SIGNAL Killed",
+            _ => "to SIGNAL Terminated",
+        };
+        let now = timestamp::format(Time::now(), &jiff::tz::TimeZone::system());
+        format!("*** {subject} ON {} CANCELLED AT {now} DUE {cause} ***", self.preparer.node)
+    }
+}
+
+impl StreamHandler<Order> for Steps {
+    fn handle(&mut self, order: Order, _: &mut Context<Self>) {
+        let message = match order {
+            Order::Launch(launch) => {
+                let (key, owner) = (launch.step.key, launch.job.0.uid());
+                let plan = self.preparer.prepare(*launch);
+                self.track(key, owner, plan.as_ref().ok().and_then(|plan| plan.brief.script.clone()));
+                plan.map(Box::new).map_or_else(
+                    |problem| {
+                        info_span!("job", id = %key.job).in_scope(|| warn!("cannot launch {key}: {problem:#}"));
+                        ToKeeper::Fail(key, format!("{problem:#}"))
+                    },
+                    ToKeeper::Launch,
+                )
+            }
+            Order::Signal { key, signal, reach } => ToKeeper::Signal(key, signal, reach),
+            Order::Stop { key, stop, grace_seconds } => {
+                ToKeeper::Stop(key, (!stop.at_once).then_some(grace_seconds), self.stop_notice(key, stop))
+            }
+            Order::Forget(key) => ToKeeper::Forget(key),
+        };
+        self.tell_keeper(message);
+    }
+}
+
+impl StreamHandler<Request> for Steps {
+    fn handle(&mut self, request: Request, _: &mut Context<Self>) {
+        let message = match request.verb() {
+            ReadOutput::VERB => self.admit(request, |call: &ReadOutput| call.key).map(|(call, responder, part)| {
+                part.reader = Some((call.piece, responder));
+                ToKeeper::Read(call.key, call.piece)
+            }),
+            WriteInput::VERB => self.admit(request, |call: &WriteInput| call.key).map(|(call, responder, part)| {
+                part.writer = Some((call.piece, responder));
+                ToKeeper::Write(call.key, call.piece, call.bytes)
+            }),
+            Resize::VERB => {
+                let admitted =
+                    self.admit(request, |call: &Resize| call.key).map(|(call, responder, _)| (call, responder));
+                admitted.map(|(call, responder)| {
+                    self.bus.send(responder.reply::<Resize>(Ok(())));
+                    ToKeeper::Resize(call.key, call.size)
+                })
+            }
+            _ => return self.bus.send(request.refuse_verb()),
+        };
+        message.into_iter().for_each(|message| self.tell_keeper(message));
+    }
+}
+
+impl StreamHandler<ToSteps> for Steps {
+    fn handle(&mut self, message: ToSteps, _: &mut Context<Self>) {
+        self.tell_keeper(match message {
+            ToSteps::Checkpoint(key, bytes) => ToKeeper::Checkpoint(key, bytes),
+            ToSteps::Warn(key, text) => ToKeeper::Warn(key, text),
+            ToSteps::OverMemory(key) => ToKeeper::OverMemory(key),
+        });
+    }
+}
+
+impl StreamHandler<FromKeeper> for Steps {
+    fn handle(&mut self, news: FromKeeper, context: &mut Context<Self>) {
+        let waiting_for = |piece| move |(asked, _): &mut (u64, Responder)| *asked == piece;
+        match news {
+            FromKeeper::Hello(..) => {}
+            FromKeeper::Started(watch) => {
+                self.track(watch.key, watch.brief.owner.uid, watch.brief.script.clone());
+                let _ = self.to_node.unbounded_send(ToNode::Running(watch.key));
+                self.tell_profiler(ToProfiler::Watch(watch));
+            }
+            FromKeeper::Draining(key, owner) => self.track(key, owner, None),
+            FromKeeper::Adopted => {
+                self.tell_profiler(ToProfiler::Adopted);
+                context.run_interval(SWEEP_INTERVAL, |steps, _| {
+                    steps
+                        .preparer
+                        .scripts
+                        .remove_all_but(&steps.parts.values().filter_map(|part| part.script.as_deref()).collect());
+                });
+            }
+            FromKeeper::Ended(key, remains) => self.tell_profiler(ToProfiler::Finish(key, remains)),
+            FromKeeper::Output(key, piece, output) => {
+                if let Some((_, reader)) =
+                    self.parts.get_mut(&key).and_then(|part| part.reader.take_if(waiting_for(piece)))
+                {
+                    self.bus.send(reader.reply::<ReadOutput>(Ok(output)));
+                }
+            }
+            FromKeeper::Written(key, piece) => {
+                if let Some((_, writer)) =
+                    self.parts.get_mut(&key).and_then(|part| part.writer.take_if(waiting_for(piece)))
+                {
+                    self.bus.send(writer.reply::<WriteInput>(Ok(())));
+                }
+            }
+            FromKeeper::Gone(key) => {
+                let waiting = self.parts.remove(&key).into_iter().flat_map(|part| [part.reader, part.writer]).flatten();
+                waiting.for_each(|(_, responder)| self.bus.send(responder.refuse(Refusal::UnknownStep)));
+            }
+        }
+    }
+}

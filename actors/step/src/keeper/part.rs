@@ -1,0 +1,282 @@
+//! One step's tasks on this node, from their launch until nobody needs to know of them.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytes::Bytes;
+use muster_host::cgroups::{Demands, StepGroups};
+use muster_schemas::{
+    ids::StepKey,
+    job::Exit,
+    local::{Brief, Remains, Watch},
+    orders::Reach,
+    time::Time,
+};
+use nix::libc::{SIGCONT, SIGKILL, SIGTERM};
+
+use super::{
+    Tools,
+    child::{Complaint, Gate, Identity, Start, notice_line},
+    stdio::Stdio,
+    task::{Reaped, Task},
+};
+use crate::protocol::{Endpoint, FromKeeper, PartPlan};
+
+/// How long output is kept for a client that has stopped reading it.
+const UNREAD_OUTPUT_LIFE: Duration = Duration::from_secs(3600);
+const SCRIBE_PATIENCE: Duration = Duration::from_secs(5);
+
+enum Phase {
+    Running,
+    /// The tasks have exited. What they left behind is killed, and looked for again after a pause.
+    Clearing(Duration),
+    Ended(Remains),
+    Journaled,
+}
+
+pub struct Part {
+    key: StepKey,
+    phase: Phase,
+    /// Unset if nothing was launched.
+    brief: Option<Brief>,
+    started: Time,
+    checkpoint: Option<Bytes>,
+    tasks: Vec<Task>,
+    groups: Option<StepGroups>,
+    pub stdio: Stdio,
+    /// For a batch step: the file for Muster's messages, and as whom to open it.
+    notice_file: Option<(Identity, String)>,
+    /// The children that are writing such a message.
+    scribes: Vec<i32>,
+    launch_error: Option<String>,
+    is_stopping: bool,
+    /// The samples showed it over its limit.
+    over_memory: bool,
+    timer: Option<Instant>,
+}
+
+impl Part {
+    /// A part that ends without having started.
+    pub fn stillborn(key: StepKey, problem: Option<String>) -> Self {
+        let mut part = Self {
+            key,
+            phase: Phase::Running,
+            brief: None,
+            started: Time::now(),
+            checkpoint: None,
+            tasks: Vec::new(),
+            groups: None,
+            stdio: Stdio::new(key),
+            notice_file: None,
+            scribes: Vec::new(),
+            launch_error: None,
+            is_stopping: false,
+            over_memory: false,
+            timer: None,
+        };
+        problem.into_iter().for_each(|problem| part.fail(problem));
+        part
+    }
+
+    pub fn launch(plan: PartPlan, tools: &mut Tools) -> Self {
+        let mut part = Self::stillborn(plan.key, None);
+        if let Err(problem) = part.start_tasks(&plan, tools) {
+            part.fail(format!("{problem:#}"));
+            part.signal(SIGKILL, Reach::All);
+        }
+        if let Some(Endpoint::File { path, .. }) = &plan.notices {
+            part.notice_file = Some((Identity::of(&plan), path.clone()));
+        }
+        part.brief = Some(plan.brief);
+        part.introduce(tools);
+        part
+    }
+
+    fn start_tasks(&mut self, plan: &PartPlan, tools: &mut Tools) -> Result<()> {
+        let demands = Demands {
+            job: plan.key.job,
+            job_memory_bytes: plan.job_memory_bytes,
+            step_memory_bytes: plan.step_memory_bytes,
+            cpus: plan.cpus.clone(),
+            tasks: plan.tasks.len(),
+        };
+        self.groups = tools.cgroups.as_mut().map(|cgroups| cgroups.take(&demands)).transpose()?;
+        let gate = Gate::if_needed(plan)?;
+        for (place, task) in plan.tasks.iter().enumerate() {
+            let groups = tools.cgroups.as_ref().zip(self.groups.as_ref());
+            let doors = groups.map(|(cgroups, groups)| cgroups.doors(groups, place));
+            let cgroup = groups.map(|(cgroups, groups)| cgroups.task_group(groups, place));
+            let ends = self.stdio.connect(task, &plan.brief.owner, tools)?;
+            let pid =
+                tools.forker.start(Start { plan, task, doors, ends, gate: gate.as_ref(), is_first: place == 0 })?;
+            tools.pids.insert(pid, self.key);
+            self.tasks.push(Task::new(task.rank, pid, cgroup));
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, problem: String) {
+        self.stdio.notify(notice_line("error", &problem));
+        self.launch_error.get_or_insert(problem);
+    }
+
+    /// Tells the actor how things stand.
+    pub fn introduce(&self, tools: &mut Tools) {
+        match (&self.brief, &self.phase) {
+            (Some(brief), Phase::Journaled) => tools.tell(&FromKeeper::Draining(self.key, brief.owner.uid)),
+            (Some(brief), _) => tools.tell(&FromKeeper::Started(Box::new(Watch {
+                key: self.key,
+                brief: brief.clone(),
+                started: self.started,
+                probes: self.tasks.iter().map(|task| task.probe.clone()).collect(),
+                checkpoint: self.checkpoint.clone(),
+            }))),
+            (None, _) => {}
+        }
+        if let Phase::Ended(remains) = &self.phase {
+            tools.tell(&FromKeeper::Ended(self.key, remains.clone()));
+        }
+    }
+
+    pub fn checkpoint(&mut self, bytes: Bytes) {
+        self.checkpoint = Some(bytes);
+    }
+
+    /// Once it has ended, its cgroups may be another job's.
+    pub fn signal(&self, signal: i32, reach: Reach) -> bool {
+        let is_live = matches!(self.phase, Phase::Running | Phase::Clearing(_));
+        self.tasks.iter().filter(|task| is_live && task.signal(signal, reach)).count() > 0
+    }
+
+    pub fn stop(&mut self, tools: &mut Tools, grace_seconds: Option<u32>, notice: &str) {
+        if !matches!(self.phase, Phase::Running) {
+            return;
+        }
+        if !std::mem::replace(&mut self.is_stopping, true) {
+            self.stdio.note_stopping();
+            // Each node of a wide step would say the same.
+            if self.brief.as_ref().is_some_and(|brief| brief.node_index == 0) {
+                self.notify("error", notice, tools);
+            }
+            if let Some(seconds) = grace_seconds {
+                self.signal(SIGCONT, Reach::All);
+                self.signal(SIGTERM, Reach::All);
+                self.set_timer(tools, Some(Duration::from_secs(seconds.into())));
+            }
+        }
+        if grace_seconds.is_none() {
+            self.signal(SIGKILL, Reach::All);
+        }
+    }
+
+    pub fn kill_for_memory(&mut self, _: &mut Tools) {
+        self.over_memory = true;
+        self.signal(SIGKILL, Reach::All);
+    }
+
+    pub fn notify(&mut self, level: &str, text: &str, tools: &mut Tools) {
+        let line = notice_line(level, text);
+        let Some((identity, path)) = &self.notice_file else { return self.stdio.notify(line) };
+        if let Ok(pid) = tools.forker.append(identity, path, &line, SCRIBE_PATIENCE) {
+            tools.pids.insert(pid, self.key);
+            self.scribes.push(pid);
+        }
+    }
+
+    pub fn note_complaint(&mut self, complaint: Complaint) {
+        match complaint.was_shown {
+            true => drop(self.launch_error.get_or_insert(complaint.text)),
+            false => self.fail(complaint.text),
+        }
+    }
+
+    pub fn note_exit(&mut self, reaped: &Reaped, tools: &mut Tools) {
+        if self.scribes.contains(&reaped.pid) {
+            self.scribes.retain(|pid| *pid != reaped.pid);
+            tools.pids.remove(&reaped.pid);
+        }
+        let Some(task) = self.tasks.iter_mut().find(|task| task.session == reaped.kin) else { return };
+        if let Some(exit) = task.note_exit(reaped, self.over_memory) {
+            self.stdio.note_exit(task.probe.rank, exit, tools);
+        }
+    }
+
+    fn set_timer(&mut self, tools: &mut Tools, after: Option<Duration>) {
+        let timer = after.map(|after| Instant::now() + after);
+        std::mem::replace(&mut self.timer, timer).map(|old| tools.timers.remove(&(old, self.key)));
+        tools.timers.extend(timer.map(|due| (due, self.key)));
+    }
+
+    pub fn wake(&mut self, tools: &mut Tools) {
+        self.set_timer(tools, None);
+        match self.phase {
+            Phase::Running => _ = self.signal(SIGKILL, Reach::All),
+            Phase::Journaled if self.stdio.unread_for() >= UNREAD_OUTPUT_LIFE => self.stdio.abandon(tools),
+            _ => {}
+        }
+    }
+
+    pub fn journaled(&mut self, _: &mut Tools) {
+        if matches!(self.phase, Phase::Ended(_)) {
+            self.phase = Phase::Journaled;
+        }
+    }
+
+    /// Moves on as far as it can. Says whether it is still needed.
+    pub fn advance(&mut self, tools: &mut Tools) -> bool {
+        if matches!(self.phase, Phase::Running) && self.tasks.iter().all(Task::has_exited) {
+            self.phase = Phase::Clearing(Duration::from_millis(1));
+            self.report_memory_kills(tools);
+        }
+        if let Phase::Clearing(pause) = self.phase {
+            if self.signal(SIGKILL, Reach::All) || !self.scribes.is_empty() {
+                self.phase = Phase::Clearing((pause * 2).min(Duration::from_secs(1)));
+                self.set_timer(tools, Some(pause));
+            } else {
+                self.end(tools);
+            }
+        }
+        // The client's last piece waits for the journal, so that what it does next finds the step ended.
+        self.stdio.pump(matches!(self.phase, Phase::Journaled), tools);
+        if !matches!(self.phase, Phase::Journaled) || !self.scribes.is_empty() {
+            return true;
+        }
+        let is_needed = self.stdio.has_unread();
+        self.set_timer(tools, is_needed.then_some(UNREAD_OUTPUT_LIFE));
+        is_needed
+    }
+
+    fn report_memory_kills(&mut self, tools: &mut Tools) {
+        let kills: u64 = self.tasks.iter().map(|task| task.oom_kills).sum();
+        if kills > 0 {
+            let (events, key) = (if kills == 1 { "event" } else { "events" }, self.key);
+            let text = format!(
+                "Detected {kills} oom_kill {events} in StepId={key}. Some of the step tasks have been OOM Killed."
+            );
+            self.notify("error", &text, tools);
+        }
+    }
+
+    fn end(&mut self, tools: &mut Tools) {
+        self.set_timer(tools, None);
+        let counted: Vec<u64> = self.tasks.iter_mut().map(Task::close_books).collect();
+        if let Some((cgroups, groups)) = tools.cgroups.as_mut().zip(self.groups.take()) {
+            cgroups.give_back(groups, counted.into_iter(), self.tasks.iter().any(|task| task.oom_kills > 0));
+        }
+        for task in &self.tasks {
+            // The number of a task that exited long ago may be another's by now.
+            if tools.pids.get(&task.session) == Some(&self.key) {
+                tools.pids.remove(&task.session);
+            }
+        }
+        let unlaunched = if self.launch_error.is_some() { Exit::code(1) } else { Exit::signal(SIGTERM) };
+        let remains = Remains {
+            at: self.brief.is_some().then(Time::now),
+            exit: self.tasks.iter().map(|task| task.exit).max().unwrap_or(unlaunched),
+            launch_error: self.launch_error.take(),
+            tasks: self.tasks.iter().map(|task| (task.exited, task.usage)).collect(),
+        };
+        tools.tell(&FromKeeper::Ended(self.key, remains.clone()));
+        self.phase = Phase::Ended(remains);
+    }
+}

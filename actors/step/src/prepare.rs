@@ -1,0 +1,198 @@
+//! Turns a launch order into what the keeper needs: variables, files, limits and CPUs.
+
+use std::{
+    collections::{HashMap, HashSet},
+    ffi::CString,
+    os::unix::ffi::OsStringExt,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result};
+use bytes::Bytes;
+use muster_schemas::{
+    codec,
+    directory::ClusterDir,
+    environment::{Variables, describes_a_job},
+    ids::{Name, StepId, Uid},
+    job::{Job, Owner},
+    local::Brief,
+    orders::Launch,
+    step::{Context, Stream, Streams},
+    text::{pattern, size::MIB},
+};
+
+use crate::{
+    binding::{Binder, set_of},
+    protocol::{Endpoint, PartPlan, TaskPlan},
+    scripts::Scripts,
+};
+
+const GROUPS_CACHE_LIFE: Duration = Duration::from_secs(60);
+
+pub struct Preparer {
+    pub dir: ClusterDir,
+    pub node: Name,
+    pub scripts: Scripts,
+    /// The kernel's numbers for the CPUs that the node may use.
+    pub machine_cpus: Vec<u32>,
+    pub groups: HashMap<(Uid, u32), (Vec<u32>, Instant)>,
+}
+
+impl Preparer {
+    pub fn prepare(&mut self, launch: Launch) -> Result<PartPlan> {
+        let (job, step) = (&launch.job.0, &launch.step);
+        let index = step
+            .shares
+            .iter()
+            .position(|share| share.node == self.node)
+            .context("the step has no share of this node")?;
+        let (share, ranks) = (&step.shares[index], step.ranks().swap_remove(index));
+        let context: Context = codec::decode(&launch.context).context("cannot read the job's environment")?;
+        let mut variables = Variables::of_job(job, &launch.cluster, &self.dir);
+        variables.add_step(job, step, index, &ranks);
+
+        let owner = &job.spec.owner;
+        let mut script = None;
+        let (command, work_dir, streams) = match job.spec.batch.as_ref().zip(launch.script) {
+            Some((batch, text)) => {
+                let name = script.insert(Scripts::name(owner, batch.script));
+                let path = self.scripts.provide(name, owner, &text).context("cannot write the script to the spool")?;
+                let command =
+                    [path.into_os_string().into_vec().into()].into_iter().chain(batch.arguments.iter().cloned());
+                (command.collect(), &job.spec.work_dir, &batch.streams)
+            }
+            None => (step.spec.command.clone(), &step.spec.work_dir, &step.spec.streams),
+        };
+
+        // A node that is declared with another size than the machine's has no CPUs of its own.
+        let is_real = launch.node_cpus.get(index).is_some_and(|cpus| *cpus as usize == self.machine_cpus.len());
+        let own_cpus: Option<Vec<u32>> =
+            share.cpu_ids.iter().map(|id| self.machine_cpus.get(id as usize).copied()).collect();
+        let own_cpus = own_cpus.filter(|_| is_real);
+        let step_cpus = own_cpus.as_deref().unwrap_or(&self.machine_cpus);
+        let binder = Binder {
+            binding: &step.spec.binding,
+            step_cpus,
+            cpus_per_task: step.cpus_per_task() as usize,
+            node: &self.node,
+        };
+        let values =
+            pattern::Values { node: &self.node, node_index: index as u32, ..job.pattern_values(step.key.step) };
+        let mut files = Files { streams, work_dir, values, truncated: HashSet::new() };
+        let mut tasks = Vec::new();
+        for (local, rank) in ranks.into_iter().enumerate() {
+            let bound = binder.bind(rank, local)?;
+            tasks.push(TaskPlan {
+                rank,
+                environment: format!("SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0").into(),
+                streams: files.endpoints(rank),
+                terminal: streams.terminal.filter(|_| rank == 0),
+                cpus: bound.cpus,
+                memory_nodes: bound.memory_nodes,
+                greeting: bound.report,
+            });
+        }
+
+        let limit = |megabytes: u64| (launch.limit_memory && megabytes > 0).then_some(megabytes.saturating_mul(MIB));
+        let job_memory_bytes = limit(job_memory_mb(job, &self.node));
+        let step_memory_bytes = limit(share.resources.memory_mb).filter(|bytes| Some(*bytes) != job_memory_bytes);
+        let notices = (step.key.step == StepId::Batch).then(|| match &tasks[0].streams {
+            [_, output, Endpoint::Output] => output.clone(),
+            [.., error] => error.clone(),
+        });
+        Ok(PartPlan {
+            key: step.key,
+            brief: Brief {
+                owner: owner.clone(),
+                sampling: launch.sampling,
+                node_index: index as u32,
+                cpus_per_task: step.cpus_per_task(),
+                memory_limit_bytes: step_memory_bytes.or(job_memory_bytes),
+                script,
+            },
+            command,
+            environment: environment(&context.environment, &variables),
+            work_dir: work_dir.clone(),
+            umask: context.umask,
+            limits: context.limits,
+            job_memory_bytes,
+            step_memory_bytes,
+            cpus: own_cpus.map(set_of),
+            groups: self.groups_of(owner),
+            notices,
+            tasks,
+        })
+    }
+
+    fn groups_of(&mut self, owner: &Owner) -> Vec<u32> {
+        self.groups.retain(|_, (_, since)| since.elapsed() < GROUPS_CACHE_LIFE);
+        let look_up = || {
+            let name = CString::new(&*owner.user).unwrap_or_default();
+            let primary = nix::unistd::User::from_uid(owner.uid.0.into())
+                .ok()
+                .flatten()
+                .map_or(owner.gid.into(), |user| user.gid);
+            let groups = nix::unistd::getgrouplist(&name, primary).unwrap_or_default();
+            (groups.into_iter().map(u32::from).collect(), Instant::now())
+        };
+        self.groups.entry((owner.uid, owner.gid)).or_insert_with(look_up).0.clone()
+    }
+}
+
+fn job_memory_mb(job: &Job, node: &Name) -> u64 {
+    job.shares.iter().find(|share| share.node == *node).map_or(0, |share| share.resources.memory_mb)
+}
+
+/// The submitter's variables, less those of any other job, and then this one's.
+fn environment(inherited: &[u8], variables: &Variables) -> Bytes {
+    let mut all = Vec::with_capacity(inherited.len() + 2048);
+    let mut has_tmpdir = false;
+    for entry in inherited.split(|byte| *byte == 0).filter(|entry| !entry.is_empty()) {
+        let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
+        has_tmpdir |= name == b"TMPDIR";
+        if !describes_a_job(name) && variables.0.iter().all(|(ours, _)| ours.as_bytes() != name) {
+            all.extend_from_slice(entry);
+            all.push(0);
+        }
+    }
+    let tmpdir = (!has_tmpdir).then_some(("TMPDIR", "/tmp"));
+    for (name, value) in variables.0.iter().map(|(name, value)| (*name, value.as_str())).chain(tmpdir) {
+        [name, "=", value.split('\0').next().unwrap_or_default(), "\0"]
+            .iter()
+            .for_each(|part| all.extend_from_slice(part.as_bytes()));
+    }
+    all.into()
+}
+
+struct Files<'a> {
+    streams: &'a Streams,
+    work_dir: &'a str,
+    values: pattern::Values<'a>,
+    /// A file that several tasks write is emptied by the first.
+    truncated: HashSet<String>,
+}
+
+impl Files<'_> {
+    fn endpoints(&mut self, rank: u32) -> [Endpoint; 3] {
+        let Streams { input, output, error, append, .. } = self.streams;
+        let error = match error.as_ref().unwrap_or(output) {
+            same @ Stream::File(_) if same == output => Endpoint::Output,
+            other => self.endpoint(other, rank, !append),
+        };
+        [self.endpoint(input, rank, false), self.endpoint(output, rank, !append), error]
+    }
+
+    fn endpoint(&mut self, stream: &Stream, rank: u32, truncate: bool) -> Endpoint {
+        match stream {
+            Stream::Client => Endpoint::Client,
+            Stream::ClientForTask(task) if *task == rank => Endpoint::Client,
+            Stream::Null | Stream::ClientForTask(_) => Endpoint::Null,
+            Stream::File(name) => {
+                let name = pattern::expand(name, pattern::Values { task: rank, ..self.values });
+                let path = Path::new(self.work_dir).join(name).to_string_lossy().into_owned();
+                Endpoint::File { truncate: truncate && self.truncated.insert(path.clone()), path }
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! How a command ends when it fails.
+
+use std::{io, process::ExitCode};
+
+/// A failure whose wording and exit code are Slurm's. Any other is printed as `NAME: error: …`.
+#[derive(Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Verbatim {
+    text: String,
+    code: u8,
+}
+
+pub fn verbatim(code: u8, text: impl Into<String>) -> anyhow::Error {
+    Verbatim { text: text.into(), code }.into()
+}
+
+/// Writes a line to standard error in one piece, and does not mind if nobody is there.
+#[macro_export]
+macro_rules! say {
+    ($($text:tt)*) => {{
+        let line = format!($($text)*) + "\n";
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    }};
+}
+
+pub fn exit_code(command: &str, result: anyhow::Result<u8>) -> ExitCode {
+    const BROKEN_PIPE: u8 = 141;
+    ExitCode::from(result.unwrap_or_else(|problem| {
+        match (problem.downcast_ref(), problem.downcast_ref::<io::Error>()) {
+            (Some(Verbatim { text, code }), _) => {
+                text.lines().for_each(|line| say!("{line}"));
+                *code
+            }
+            (_, Some(error)) if error.kind() == io::ErrorKind::BrokenPipe => BROKEN_PIPE,
+            _ => {
+                format!("{problem:#}").lines().for_each(|line| say!("{command}: error: {line}"));
+                1
+            }
+        }
+    }))
+}

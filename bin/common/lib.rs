@@ -1,0 +1,6 @@
+//! What the commands share: option tables, failures, and finding the cluster.
+
+pub mod failure;
+pub mod locate;
+pub mod options;
+pub mod users;

@@ -1,0 +1,49 @@
+//! Which cluster a command talks to, and how.
+
+use std::{env, path::PathBuf};
+
+use anyhow::{Result, bail};
+use muster_bus::client::{Client, Transport};
+use muster_schemas::directory::{self, ClusterDir};
+
+const SYSTEM_DIR: &str = "/var/lib/muster";
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Where this user's cluster goes when no directory is named.
+pub fn own_default() -> ClusterDir {
+    let state = variable("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
+    ClusterDir(
+        state.filter(|_| !nix::unistd::geteuid().is_root()).map_or(SYSTEM_DIR.into(), |state| state.join("muster")),
+    )
+}
+
+/// The cluster that `muster env` or a job has pointed to.
+pub fn from_environment() -> Option<ClusterDir> {
+    variable("SLURM_CONF")
+        .and_then(|path| ClusterDir::of_config(&path))
+        .or_else(|| variable(directory::VARIABLE).map(ClusterDir))
+}
+
+/// That one, or else the user's own, or else the machine's.
+pub fn cluster() -> ClusterDir {
+    from_environment().unwrap_or_else(|| {
+        let defaults = [own_default(), ClusterDir(SYSTEM_DIR.into())];
+        defaults.into_iter().find(|dir| dir.run().join(ClusterDir::GATEWAY_SOCKET).exists()).unwrap_or_else(own_default)
+    })
+}
+
+pub fn connect_to(dir: &ClusterDir) -> Result<Client> {
+    let transport = match env::var("MUSTER_TRANSPORT").unwrap_or_default().as_str() {
+        "" | "gateway" => Transport::Gateway,
+        "nats" => Transport::Direct,
+        other => bail!("MUSTER_TRANSPORT is \"{other}\"; it can be gateway or nats"),
+    };
+    Ok(Client::connect(dir, transport)?)
+}
+
+pub fn connect() -> Result<Client> {
+    connect_to(&cluster())
+}

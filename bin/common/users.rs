@@ -1,0 +1,23 @@
+//! Users, as command lines name them.
+
+use anyhow::{Result, anyhow};
+use muster_schemas::ids::Uid;
+use nix::unistd::{self, User};
+
+pub fn me() -> Uid {
+    Uid(unistd::geteuid().as_raw())
+}
+
+pub fn name_of(uid: Uid) -> String {
+    User::from_uid(uid.0.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
+
+/// By name or by number.
+pub fn find(text: &str) -> Result<Uid> {
+    let named = User::from_name(text).ok().flatten().map(|user| Uid(user.uid.as_raw()));
+    named.or_else(|| text.parse().ok()).ok_or_else(|| anyhow!("Invalid user: {text}"))
+}
+
+pub fn find_all(list: &str) -> Result<Vec<Uid>> {
+    list.split(',').filter(|name| !name.is_empty()).map(find).collect()
+}

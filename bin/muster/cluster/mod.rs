@@ -1,0 +1,95 @@
+//! `muster up`, `env`, `down` and `status`.
+
+mod configure;
+mod down;
+mod status;
+mod up;
+
+use std::{io::Write, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use muster::locate;
+use muster_schemas::directory::ClusterDir;
+
+/// A cluster workload manager that runs Slurm's commands.
+///
+/// DIR holds a cluster's configuration, queue and accounting. Without one, these commands take the
+/// cluster of SLURM_CONF, or else /var/lib/muster for root and ~/.local/state/muster for others.
+#[derive(Parser)]
+#[command(name = "muster", version)]
+struct Arguments {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Create the cluster if it is new, start whatever is not running, and return when jobs can run
+    Up {
+        dir: Option<PathBuf>,
+        #[command(flatten)]
+        wishes: configure::Wishes,
+    },
+    /// Print the shell exports that put the cluster's commands on PATH
+    Env { dir: Option<PathBuf> },
+    /// Stop the cluster; its queue and data are there at the next `up`
+    Down {
+        dir: Option<PathBuf>,
+        /// End the running jobs, instead of refusing
+        #[arg(long)]
+        cancel: bool,
+    },
+    /// Show the cluster's health; exit 1 unless all is well
+    Status {
+        dir: Option<PathBuf>,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the names under which this program is a Slurm command
+    Commands,
+}
+
+pub fn run() -> Result<u8> {
+    let mut out = std::io::stdout();
+    match Arguments::parse().verb {
+        Verb::Up { dir, mut wishes } => {
+            let dir = dir.or_else(|| wishes.take_directory()).map(ClusterDir);
+            // A site that still has Slurm points SLURM_CONF at a directory that is not ours to fill.
+            let known = locate::from_environment().filter(|dir| dir.private_run().exists());
+            up::run(&absolute(dir.or(known).unwrap_or_else(locate::own_default))?, &wishes)?;
+        }
+        Verb::Env { dir } => {
+            let dir = existing(dir)?;
+            let quote = |path: PathBuf| anyhow::Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
+            writeln!(
+                out,
+                "export PATH={}:\"$PATH\"\nexport SLURM_CONF={}",
+                quote(dir.commands())?,
+                quote(dir.config())?
+            )?;
+        }
+        Verb::Down { dir, cancel } => down::run(&existing(dir)?, cancel)?,
+        Verb::Status { dir, json } => return status::run(&existing(dir)?, json),
+        Verb::Commands => crate::slurm::COMMANDS.iter().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
+    }
+    Ok(0)
+}
+
+fn absolute(dir: ClusterDir) -> Result<ClusterDir> {
+    let path = dir
+        .0
+        .canonicalize()
+        .or_else(|_| std::path::absolute(&dir.0))
+        .with_context(|| format!("cannot use \"{dir}\""))?;
+    let is_plain = path.to_str().is_some_and(|text| !text.contains([':', '\n']));
+    ensure!(is_plain, "{dir} goes on PATH, so its name must be UTF-8 without a colon or a line break");
+    Ok(ClusterDir(path))
+}
+
+fn existing(dir: Option<PathBuf>) -> Result<ClusterDir> {
+    let dir = absolute(dir.map_or_else(locate::cluster, ClusterDir))?;
+    ensure!(dir.config().exists(), "there is no cluster in {dir}; `muster up` creates one");
+    Ok(dir)
+}

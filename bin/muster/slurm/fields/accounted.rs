@@ -1,0 +1,215 @@
+//! The columns of `sacct` and `sstat`, whose rows are jobs and their steps.
+
+use std::rc::Rc;
+
+use muster_schemas::{
+    accounting::{JobRecord, LocatedUsage, Run, StepRecord},
+    resources::Resources,
+    text::duration,
+    usage::Metric::*,
+};
+
+use super::{
+    Field, Kind, Style, field,
+    usage::{self, Figure::*, figure, tres_in, tres_out},
+};
+
+pub struct Row {
+    pub job: Rc<JobRecord>,
+    /// An index of the job's steps. Unset: the job's own row.
+    pub step: Option<usize>,
+    /// Set by `sstat` alone.
+    pub pids: Option<String>,
+}
+
+impl Row {
+    fn step(&self) -> Option<&StepRecord> {
+        self.job.steps.get(self.step?)
+    }
+
+    fn run(&self) -> &Run {
+        self.step().map_or(&self.job.run, |step| &step.run)
+    }
+
+    pub(super) fn usage(&self) -> Option<&LocatedUsage> {
+        self.step()?.usage.as_deref()
+    }
+
+    /// Empty in a step's row.
+    fn of_job(&self, get: impl FnOnce(&JobRecord) -> String) -> String {
+        if self.step.is_none() { get(&self.job) } else { String::new() }
+    }
+
+    fn id(&self, is_raw: bool) -> String {
+        let job =
+            if is_raw || self.job.array_id.is_empty() { self.job.id.to_string() } else { self.job.array_id.clone() };
+        self.step().map(|step| format!("{job}.{}", step.id)).unwrap_or(job)
+    }
+
+    fn state(&self) -> String {
+        let run = self.run();
+        // The steps of a cancelled job do not repeat who did it.
+        let by = run.cancelled_by.filter(|_| self.step.is_none() || self.job.run.cancelled_by.is_none());
+        by.map_or(run.state.name().into(), |uid| format!("{} by {uid}", run.state.name()))
+    }
+
+    fn allocated(&self, style: &Style) -> String {
+        match self.run() {
+            Run { nodes: 0, .. } => String::new(),
+            run if self.step.is_some() => style.tres(&Resources::new(run.cpus, run.memory_mb), run.nodes),
+            run => billed(run.cpus, run.memory_mb, run.nodes, style),
+        }
+    }
+
+    fn cpu_seconds(&self, style: &Style) -> u64 {
+        self.run().cpus * self.run().elapsed_seconds(style.now)
+    }
+
+    /// The step's, or those of all the job's steps.
+    fn usages(&self) -> impl Iterator<Item = &LocatedUsage> {
+        self.step().map_or(&self.job.steps[..], std::slice::from_ref).iter().filter_map(|step| step.usage.as_deref())
+    }
+
+    /// In all, and in the kernel.
+    pub fn cpu_us(&self) -> (u64, u64) {
+        self.usages().fold((0, 0), |(all, system), LocatedUsage { usage, .. }| {
+            (all + usage.spread(Cpu).total, system + usage.system_us)
+        })
+    }
+
+    /// A node's energy is not divided among its steps, so a job's is that of its hungriest one.
+    fn joules(&self) -> Option<u64> {
+        self.usages().filter_map(|located| located.usage.energy_joules).max()
+    }
+}
+
+fn billed(cpus: u64, memory_mb: u64, nodes: u32, style: &Style) -> String {
+    format!("billing={cpus},{}", style.tres(&Resources::new(cpus, memory_mb), nodes))
+}
+
+fn planned_seconds(job: &JobRecord, style: &Style) -> u64 {
+    job.eligible.map_or(0, |eligible| job.run.started.or(job.run.ended).unwrap_or(style.now).seconds_since(eligible))
+}
+
+fn time_limit(job: &JobRecord, format: fn(u64) -> String) -> String {
+    job.time_limit.map_or("Partition_Limit".into(), |limit| duration::limit(limit, format))
+}
+
+const fn column(name: &'static str, width: i32, get: fn(&Row, &Style) -> String) -> Field<Row> {
+    Field { width, ..field(name, ' ', name, get) }
+}
+
+const fn measured(name: &'static str, width: i32, get: fn(&Row, &Style) -> String) -> Field<Row> {
+    column(name, width, get).kind(Kind::Usage)
+}
+
+/// All but the last, which only `sstat` has.
+pub fn of_sacct() -> &'static [Field<Row>] {
+    &FIELDS[..FIELDS.len() - 1]
+}
+
+#[rustfmt::skip]
+pub static FIELDS: &[Field<Row>] = &[
+    column("Account", 10, |r, _| r.job.account.clone()),
+    column("AdminComment", 15, |_, _| String::new()),
+    column("AllocCPUS", 10, |r, _| r.run().cpus.to_string()),
+    column("AllocNodes", 10, |r, _| r.run().nodes.to_string()),
+    column("AllocTRES", 10, |r, s| r.allocated(s)),
+    measured("AveCPU", 10, |r, s| figure(r, s, Cpu, Ave)),
+    measured("AveCPUFreq", 10, usage::clock),
+    measured("AveDiskRead", 14, |r, s| figure(r, s, Read, Ave)),
+    measured("AveDiskWrite", 14, |r, s| figure(r, s, Written, Ave)),
+    measured("AvePages", 10, |r, s| figure(r, s, Pages, Ave)),
+    measured("AveRSS", 10, |r, s| figure(r, s, Rss, Ave)),
+    measured("AveVMSize", 10, |r, s| figure(r, s, Virtual, Ave)),
+    column("Cluster", 10, |_, s| s.cluster.clone()),
+    column("Comment", 14, |r, _| r.of_job(|j| j.comment.clone())),
+    column("Constraints", 19, |r, _| r.of_job(|j| j.constraints.clone())),
+    measured("ConsumedEnergy", 14, |r, s| usage::energy(r.joules(), s)),
+    measured("ConsumedEnergyRaw", 17, |r, _| r.joules().map(|joules| joules.to_string()).unwrap_or_default()),
+    column("CPUTime", 10, |r, s| duration::long(r.cpu_seconds(s))),
+    column("CPUTimeRAW", 10, |r, s| r.cpu_seconds(s).to_string()),
+    column("DerivedExitCode", 15, |r, _| r.of_job(|j| j.derived_exit.to_string())),
+    column("Elapsed", 10, |r, s| duration::long(r.run().elapsed_seconds(s.now))),
+    column("ElapsedRaw", 10, |r, s| r.run().elapsed_seconds(s.now).to_string()),
+    column("Eligible", 19, |r, s| s.time_or(r.step().map_or(r.job.eligible, |step| step.run.started), "Unknown")),
+    column("End", 19, |r, s| s.time_or(r.run().ended, "Unknown")),
+    column("ExitCode", 8, |r, _| r.run().exit.to_string()),
+    column("GID", 6, |r, _| r.of_job(|j| j.gid.to_string())),
+    column("Group", 9, |r, _| r.of_job(|j| j.group.clone())),
+    column("JobID", -12, |r, _| r.id(false)),
+    column("JobIDRaw", -12, |r, _| r.id(true)),
+    column("JobName", 10, |r, _| r.run().name.clone()),
+    measured("MaxDiskRead", 12, |r, s| figure(r, s, Read, Max)),
+    measured("MaxDiskReadNode", 15, |r, s| figure(r, s, Read, MaxNode)),
+    measured("MaxDiskReadTask", 15, |r, s| figure(r, s, Read, MaxTask)),
+    measured("MaxDiskWrite", 12, |r, s| figure(r, s, Written, Max)),
+    measured("MaxDiskWriteNode", 16, |r, s| figure(r, s, Written, MaxNode)),
+    measured("MaxDiskWriteTask", 16, |r, s| figure(r, s, Written, MaxTask)),
+    measured("MaxPages", 8, |r, s| figure(r, s, Pages, Max)),
+    measured("MaxPagesNode", 12, |r, s| figure(r, s, Pages, MaxNode)),
+    measured("MaxPagesTask", 14, |r, s| figure(r, s, Pages, MaxTask)),
+    measured("MaxRSS", 10, |r, s| figure(r, s, Rss, Max)),
+    measured("MaxRSSNode", 10, |r, s| figure(r, s, Rss, MaxNode)),
+    measured("MaxRSSTask", 10, |r, s| figure(r, s, Rss, MaxTask)),
+    measured("MaxVMSize", 10, |r, s| figure(r, s, Virtual, Max)),
+    measured("MaxVMSizeNode", 14, |r, s| figure(r, s, Virtual, MaxNode)),
+    measured("MaxVMSizeTask", 14, |r, s| figure(r, s, Virtual, MaxTask)),
+    measured("MinCPU", 10, |r, s| figure(r, s, Cpu, Min)),
+    measured("MinCPUNode", 10, |r, s| figure(r, s, Cpu, MinNode)),
+    measured("MinCPUTask", 10, |r, s| figure(r, s, Cpu, MinTask)),
+    column("NCPUS", 10, |r, _| r.run().cpus.to_string()),
+    column("NNodes", 8, |r, _| if r.run().nodes > 0 { r.run().nodes } else { r.job.requested_nodes }.to_string()),
+    column("NodeList", 15, |r, _| if r.run().nodes > 0 { r.run().node_list.clone() } else { "None assigned".into() }),
+    column("NTasks", 8, |r, _| r.step().map(|step| step.tasks.to_string()).unwrap_or_default()),
+    column("Partition", 10, |r, _| r.of_job(|j| j.partition.clone())),
+    column("Planned", 10, |r, s| r.of_job(|j| duration::long(planned_seconds(j, s)))),
+    column("Priority", 10, |r, _| r.of_job(|j| j.priority.to_string())),
+    column("QOS", 10, |r, _| r.of_job(|_| "normal".into())),
+    column("Reason", 22, |r, _| r.of_job(|_| "None".into())),
+    column("ReqCPUFreq", 10, |_, _| "Unknown".into()),
+    column("ReqCPUFreqGov", 13, |_, _| "Unknown".into()),
+    column("ReqCPUFreqMax", 13, |_, _| "Unknown".into()),
+    column("ReqCPUFreqMin", 13, |_, _| "Unknown".into()),
+    column("ReqCPUS", 8, |r, _| r.step().map_or(r.job.requested_cpus, |step| step.run.cpus).to_string()),
+    column("ReqMem", 10, |r, s| r.of_job(|j| s.megabytes(j.requested_memory_mb))),
+    column("ReqNodes", 8, |r, _| r.step().map_or(r.job.requested_nodes, |step| step.run.nodes).to_string()),
+    column("ReqTRES", 10, |r, s| r.of_job(|j| billed(j.requested_cpus, j.requested_memory_mb, j.requested_nodes, s))),
+    column("Reservation", 20, |_, _| String::new()),
+    column("Restarts", 8, |r, _| r.of_job(|j| j.attempt.to_string())),
+    column("Start", 19, |r, s| s.time_or(r.run().started, if r.run().ended.is_some() { "None" } else { "Unknown" })),
+    column("State", 10, |r, _| r.state()),
+    column("StdErr", 20, |r, _| r.of_job(|j| j.error.clone())),
+    column("StdIn", 20, |r, _| r.of_job(|j| j.input.clone())),
+    column("StdOut", 20, |r, _| r.of_job(|j| j.output.clone())),
+    column("Submit", 19, |r, s| s.time(r.step().and_then(|step| step.run.started).unwrap_or(r.job.submitted))),
+    column("SubmitLine", 20, |r, _| r.run().submit_line.clone()),
+    column("Suspended", 10, |_, _| duration::long(0)),
+    column("SystemComment", 15, |r, _| r.of_job(|j| j.launch_error.clone())),
+    measured("SystemCPU", 10, |r, _| duration::precise(r.cpu_us().1)),
+    column("Timelimit", 10, |r, _| r.of_job(|j| time_limit(j, duration::long))),
+    column("TimelimitRaw", 10, |r, _| r.of_job(|j| time_limit(j, |seconds| (seconds / 60).to_string()))),
+    measured("TotalCPU", 10, |r, _| duration::precise(r.cpu_us().0)),
+    measured("TRESUsageInAve", 14, |r, s| tres_in(r, s, Ave)),
+    measured("TRESUsageInMax", 14, |r, s| tres_in(r, s, Max)),
+    measured("TRESUsageInMaxNode", 18, |r, s| tres_in(r, s, MaxNode)),
+    measured("TRESUsageInMaxTask", 18, |r, s| tres_in(r, s, MaxTask)),
+    measured("TRESUsageInMin", 14, |r, s| tres_in(r, s, Min)),
+    measured("TRESUsageInMinNode", 18, |r, s| tres_in(r, s, MinNode)),
+    measured("TRESUsageInMinTask", 18, |r, s| tres_in(r, s, MinTask)),
+    measured("TRESUsageInTot", 14, |r, s| tres_in(r, s, Tot)),
+    measured("TRESUsageOutAve", 15, |r, s| tres_out(r, s, Ave)),
+    measured("TRESUsageOutMax", 15, |r, s| tres_out(r, s, Max)),
+    measured("TRESUsageOutMaxNode", 19, |r, s| tres_out(r, s, MaxNode)),
+    measured("TRESUsageOutMaxTask", 19, |r, s| tres_out(r, s, MaxTask)),
+    measured("TRESUsageOutMin", 15, |r, s| tres_out(r, s, Min)),
+    measured("TRESUsageOutMinNode", 19, |r, s| tres_out(r, s, MinNode)),
+    measured("TRESUsageOutMinTask", 19, |r, s| tres_out(r, s, MinTask)),
+    measured("TRESUsageOutTot", 15, |r, s| tres_out(r, s, Tot)),
+    column("UID", 6, |r, _| r.of_job(|j| j.uid.to_string())),
+    column("User", 9, |r, _| r.of_job(|j| j.user.clone())),
+    measured("UserCPU", 10, |r, _| duration::precise(r.cpu_us().0.saturating_sub(r.cpu_us().1))),
+    column("WCKey", 10, |r, _| r.of_job(|j| j.wckey.clone())),
+    column("WorkDir", 20, |r, _| r.of_job(|j| j.work_dir.clone())),
+    column("Pids", 20, |r, _| r.pids.clone().unwrap_or_default()),
+];

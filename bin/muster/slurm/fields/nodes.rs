@@ -1,0 +1,210 @@
+//! The columns of a group of nodes in a partition.
+
+use itertools::Itertools;
+use muster_schemas::{
+    SLURM_VERSION,
+    config::{PartitionConfig, PartitionState},
+    node::NodeView,
+    text::{duration, hostlist},
+    time::TimeLimit,
+};
+
+use super::{
+    Field,
+    Kind::{Amount, Summary},
+    Style, field, or_null,
+};
+
+pub struct Group {
+    pub partition: std::rc::Rc<PartitionConfig>,
+    pub nodes: Vec<NodeView>,
+}
+
+/// In the order in which `sinfo` lists them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Condition {
+    Down,
+    Draining,
+    Drained,
+    Mixed,
+    Allocated,
+    Idle,
+    Unknown,
+}
+
+impl Condition {
+    pub const NAMES: [(&str, &str); 7] = [
+        ("down", "down"),
+        ("draining", "drng"),
+        ("drained", "drain"),
+        ("mixed", "mix"),
+        ("allocated", "alloc"),
+        ("idle", "idle"),
+        ("unknown", "unk"),
+    ];
+
+    /// Leaving aside whether it is drained.
+    pub fn of_load(node: &NodeView) -> Self {
+        match node.allocated.cpus {
+            0 if node.status.inventory.is_none() => Self::Unknown,
+            0 if !node.status.responding => Self::Down,
+            0 => Self::Idle,
+            cpus if cpus < node.config.resources.cpus => Self::Mixed,
+            _ => Self::Allocated,
+        }
+    }
+
+    pub fn of(node: &NodeView) -> Self {
+        match (&node.status.drain, node.allocated.cpus) {
+            (Some(_), 0) => Self::Drained,
+            (Some(_), _) => Self::Draining,
+            (None, _) => Self::of_load(node),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+}
+
+/// `IDLE+DRAIN`
+pub fn complete_state(node: &NodeView) -> String {
+    let flags = [(node.status.drain.is_some(), "DRAIN"), (!node.status.responding, "NOT_RESPONDING")];
+    [Condition::of_load(node).name()]
+        .into_iter()
+        .chain(flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1))
+        .join("+")
+        .to_uppercase()
+}
+
+pub fn reason(node: &NodeView) -> Option<&str> {
+    node.status.drain.as_ref().map(|drain| &*drain.reason).or((!node.status.responding).then_some("Not responding"))
+}
+
+impl Group {
+    fn first(&self, get: impl Fn(&NodeView) -> String) -> String {
+        self.nodes.first().map_or("n/a".into(), get)
+    }
+
+    fn state(&self, is_long: bool) -> String {
+        self.first(|node| {
+            let (long, short) = Condition::NAMES[Condition::of(node) as usize];
+            format!("{}{}", if is_long { long } else { short }, if node.status.responding { "" } else { "*" })
+        })
+    }
+
+    /// The least, with a `+` if some have more.
+    fn least(&self, get: impl Fn(&NodeView) -> u64) -> String {
+        let (least, most) = self.nodes.iter().map(get).minmax().into_option().unwrap_or_default();
+        format!("{least}{}", if most > least { "+" } else { "" })
+    }
+
+    fn span(&self, get: impl Fn(&NodeView) -> Option<f64>, decimals: usize) -> String {
+        match self.nodes.iter().filter_map(get).minmax().into_option() {
+            None => "N/A".into(),
+            Some((least, most)) if least == most => format!("{least:.decimals$}"),
+            Some((least, most)) => format!("{least:.decimals$}-{most:.decimals$}"),
+        }
+    }
+
+    /// Allocated, idle, other and total, where `count` gives a node's busy part and its whole.
+    fn tally(&self, count: fn(&NodeView) -> (u64, u64)) -> [u64; 4] {
+        self.nodes.iter().fold([0; 4], |[allocated, idle, other, total], node| {
+            let (busy, all) = count(node);
+            let free = all.saturating_sub(busy);
+            let is_usable = node.status.responding && node.status.drain.is_none();
+            if is_usable {
+                [allocated + busy, idle + free, other, total + all]
+            } else {
+                [allocated + busy, idle, other + free, total + all]
+            }
+        })
+    }
+
+    fn node_tally(&self) -> [u64; 4] {
+        self.tally(|node| (node.allocated.cpus.min(1), 1))
+    }
+
+    fn size(&self) -> String {
+        format!(
+            "{}-{}",
+            self.partition.min_nodes.max(1),
+            self.partition.max_nodes.map_or("infinite".into(), |most| most.to_string())
+        )
+    }
+
+    fn features(&self) -> String {
+        self.first(|node| or_null(&node.config.labels.join(",")))
+    }
+
+    fn drained_by(&self) -> String {
+        self.first(|node| node.status.drain.as_ref().map_or("Unknown".into(), |drain| drain.user.to_string()))
+    }
+
+    fn host(&self) -> String {
+        self.first(|node| node.status.inventory.as_ref().map_or("localhost".into(), |inventory| inventory.host.clone()))
+    }
+}
+
+fn limit(limit: TimeLimit) -> String {
+    limit.seconds().map_or("infinite".into(), duration::short)
+}
+
+fn availability(group: &Group, _: &Style) -> String {
+    if group.partition.state == PartitionState::Inactive {
+        "inact".into()
+    } else {
+        group.partition.state.name().to_lowercase()
+    }
+}
+
+/// The columns by which a node's partitions differ.
+pub const OF_PARTITION: &str = "aglsLPR";
+
+#[rustfmt::skip]
+pub static FIELDS: &[Field<Group>] = &[
+    field("Available", 'a', "AVAIL", availability),
+    field("features_act", 'b', "ACTIVE_FEATURES", |g, _| g.features()),
+    field("CPUs", 'c', "CPUS", |g: &Group, _| g.least(|n| n.config.resources.cpus)).kind(Amount),
+    field("Disk", 'd', "TMP_DISK", |_, _| "0".into()),
+    field("FreeMem", 'e', "FREE_MEM", |g: &Group, _| g.span(|n| Some(n.load?.free_memory_mb as f64), 0)).kind(Amount),
+    field("Features", 'f', "AVAIL_FEATURES", |g, _| g.features()),
+    field("Groups", 'g', "GROUPS", |_, _| "all".into()),
+    field("OverSubscribe", 'h', "OVERSUBSCRIBE", |_, _| "NO".into()),
+    field("Reservation", 'i', "RESERVATION", |_, _| String::new()),
+    field("Time", 'l', "TIMELIMIT", |g, _| limit(g.partition.max_time)),
+    field("Memory", 'm', "MEMORY", |g: &Group, _| g.least(|n| n.config.resources.memory_mb)).kind(Amount),
+    field("NodeHost", 'n', "HOSTNAMES", |g, _| g.first(|n| n.config.name.to_string())),
+    field("NodeAddr", 'o', "NODE_ADDR", |g, _| g.host()),
+    field("PriorityTier", 'p', "PRIO_TIER", |_, _| "1".into()),
+    field("Root", 'r', "ROOT", |_, _| "no".into()),
+    field("Size", 's', "JOB_SIZE", |g, _| g.size()),
+    field("StateCompact", 't', "STATE", |g: &Group, _| g.state(false)).ranked(|g, _| -g.nodes.first().map_or(0, |n| Condition::of(n) as i64)),
+    field("User", 'u', "USER", |g, _| g.drained_by()),
+    field("Version", 'v', "VERSION", |_, _| SLURM_VERSION.into()),
+    field("Weight", 'w', "WEIGHT", |g: &Group, _| g.least(|n| n.config.weight.into())).kind(Amount),
+    field("SocketCoreThread", 'z', "S:C:T", |g: &Group, _| [g.least(|n| n.config.sockets.into()), g.least(|n| n.config.cores_per_socket.into()), g.least(|n| n.config.threads_per_core.into())].join(":")).kind(Amount),
+    field("NodeAI", 'A', "NODES(A/I)", |g: &Group, _| g.node_tally()[..2].iter().join("/")).kind(Summary),
+    field("MaxCPUsPerNode", 'B', "MAX_CPUS_PER_NODE", |_, _| "UNLIMITED".into()),
+    field("CPUsState", 'C', "CPUS(A/I/O/T)", |g: &Group, _| g.tally(|n| (n.allocated.cpus, n.config.resources.cpus)).iter().join("/")).kind(Summary),
+    field("Nodes", 'D', "NODES", |g: &Group, _| g.nodes.len().to_string()).kind(Summary),
+    field("Reason", 'E', "REASON", |g, _| g.first(|n| reason(n).unwrap_or("none").into())),
+    field("NodeAIOT", 'F', "NODES(A/I/O/T)", |g: &Group, _| g.node_tally().iter().join("/")).kind(Summary),
+    field("Gres", 'G', "GRES", |_, _| "(null)".into()),
+    field("TimeStamp", 'H', "TIMESTAMP", |g, s| g.first(|n| s.time_or(n.status.drain.as_ref().map(|drain| drain.since), "Unknown"))),
+    field("PriorityJobFactor", 'I', "PRIO_JOB_FACTOR", |_, _| "1".into()),
+    field("DefaultTime", 'L', "DEFAULTTIME", |g, _| g.partition.default_time.map_or("n/a".into(), limit)),
+    field("PreemptMode", 'M', "PREEMPT_MODE", |_, _| "OFF".into()),
+    field("NodeList", 'N', "NODELIST", |g: &Group, _| hostlist::sorted(g.nodes.iter().map(|n| &n.config.name))).kind(Summary),
+    field("CPUsLoad", 'O', "CPU_LOAD", |g: &Group, _| g.span(|n| Some(n.load?.cpus.into()), 2)).kind(Amount),
+    field("Partition", 'P', "PARTITION", |g, _| format!("{}{}", g.partition.name, if g.partition.is_default { "*" } else { "" })),
+    field("PartitionName", 'R', "PARTITION", |g, _| g.partition.name.to_string()),
+    field("AllocNodes", 'S', "ALLOCNODES", |_, _| "all".into()),
+    field("StateLong", 'T', "STATE", |g, _| g.state(true)),
+    field("UserLong", 'U', "USER", |g, _| g.drained_by()),
+    field("Sockets", 'X', "SOCKETS", |g: &Group, _| g.least(|n| n.config.sockets.into())).kind(Amount),
+    field("Cores", 'Y', "CORES", |g: &Group, _| g.least(|n| n.config.cores_per_socket.into())).kind(Amount),
+    field("Threads", 'Z', "THREADS", |g: &Group, _| g.least(|n| n.config.threads_per_core.into())).kind(Amount),
+    field("AllocMem", ' ', "ALLOCMEM", |g, _| g.first(|n| n.allocated.memory_mb.to_string())),
+    field("StateComplete", ' ', "STATE", |g, _| g.first(|n| complete_state(n).to_lowercase())),
+];

@@ -1,0 +1,87 @@
+//! The format of `sacct` and `sstat`: `JobID,JobName%30`, as a ruled table or with delimiters.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Context, Result};
+
+use super::{Field, Kind, Style, Units, layout::pad, printable};
+
+/// The options that `sacct` and `sstat` have in common.
+#[derive(Default)]
+pub struct Presentation {
+    pub fields: Vec<String>,
+    pub no_header: bool,
+    /// With delimiters; and whether one ends each line.
+    pub parsable: Option<bool>,
+    pub delimiter: Option<String>,
+    pub units: Units,
+    pub list_fields: bool,
+}
+
+pub struct Report<R: 'static> {
+    /// Each with its width, negative if it is aligned left.
+    columns: Vec<(&'static Field<R>, i32)>,
+}
+
+impl<R> Report<R> {
+    /// A name may be shortened, and written in any case.
+    pub fn parse(names: &str, table: &'static [Field<R>]) -> Result<Self> {
+        let mut columns = Vec::new();
+        for item in names.split([',', ' ']).filter(|item| !item.is_empty()) {
+            let (name, width) = item.split_once('%').unwrap_or((item, ""));
+            if name.eq_ignore_ascii_case("all") {
+                columns.extend(table.iter().filter(|field| !field.name.is_empty()).map(|field| (field, field.width)));
+                continue;
+            }
+            let begins = |field: &&Field<R>| {
+                !name.is_empty() && field.name.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name))
+            };
+            let field = table.iter().filter(begins).min_by_key(|field| field.name.len() != name.len());
+            let field = field.with_context(|| format!("Invalid field requested: \"{name}\""))?;
+            columns.push((field, width.parse::<i16>().ok().filter(|width| *width != 0).map_or(field.width, i32::from)));
+        }
+        Ok(Self { columns })
+    }
+
+    pub fn needs_usage(&self) -> bool {
+        self.columns.iter().any(|(field, _)| field.kind == Kind::Usage)
+    }
+
+    pub fn print(&self, rows: impl Iterator<Item = R>, how: &Presentation, style: &Style) -> io::Result<()> {
+        let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        let mut line = String::new();
+        let mut print = |value: &dyn Fn(&Field<R>, usize) -> String, is_header: bool| {
+            line.clear();
+            for (place, (field, width)) in self.columns.iter().enumerate() {
+                let size = width.unsigned_abs() as usize;
+                let value = value(field, size);
+                let value = printable(&value);
+                if let Some(ends_line) = how.parsable {
+                    line.push_str(&value);
+                    line.extend(
+                        (ends_line || place + 1 < self.columns.len()).then(|| how.delimiter.as_deref().unwrap_or("|")),
+                    );
+                    continue;
+                }
+                match value.chars().count() {
+                    length if length <= size => pad(&mut line, &value, size, *width > 0),
+                    _ if is_header => line.extend(value.chars().take(size)),
+                    _ => line.extend(value.chars().take(size - 1).chain(['+'])),
+                }
+                line.push(' ');
+            }
+            line.push('\n');
+            out.write_all(line.as_bytes())
+        };
+        if !how.no_header {
+            print(&|field, _| field.header.into(), true)?;
+            if how.parsable.is_none() {
+                print(&|_, size| "-".repeat(size), true)?;
+            }
+        }
+        for row in rows {
+            print(&|field, _| (field.get)(&row, style), false)?;
+        }
+        out.flush()
+    }
+}

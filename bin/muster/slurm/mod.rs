@@ -1,0 +1,34 @@
+//! Slurm's commands: parsers and printers over Muster's own requests and records.
+
+mod fields;
+mod sacct;
+mod salloc;
+mod sbatch;
+mod scancel;
+mod scontrol;
+mod seff;
+mod signals;
+mod sinfo;
+mod squeue;
+mod srun;
+mod sstat;
+mod submit;
+mod values;
+
+use std::ffi::OsString;
+
+/// Takes the arguments and returns the exit code.
+type Run = fn(Vec<OsString>) -> anyhow::Result<u8>;
+
+pub const COMMANDS: [(&str, Run); 10] = [
+    ("sacct", sacct::run),
+    ("salloc", salloc::run),
+    ("sbatch", sbatch::run),
+    ("scancel", scancel::run),
+    ("scontrol", scontrol::run),
+    ("seff", seff::run),
+    ("sinfo", sinfo::run),
+    ("squeue", squeue::run),
+    ("srun", srun::run),
+    ("sstat", sstat::run),
+];

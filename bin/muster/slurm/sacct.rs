@@ -1,0 +1,158 @@
+//! `sacct`: jobs and steps from accounting.
+
+use std::{ffi::OsString, rc::Rc};
+
+use anyhow::{Context, Result, ensure};
+use muster::{
+    failure::verbatim,
+    locate,
+    options::{Command, Opt, add, flag, items, put, value},
+    users,
+};
+use muster_schemas::{
+    api::{accounting::QueryJobs, scheduler::Filter},
+    ids::{Selector, Uid},
+    text::{size, timestamp::Lean},
+    time::Time,
+};
+
+use super::{
+    fields::{
+        Style, Units,
+        accounted::{Row, of_sacct},
+        layout,
+        report::{Presentation, Report},
+    },
+    values,
+};
+
+const DEFAULT: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
+const LONG: &str = "JobID,JobIDRaw,JobName,Partition,MaxVMSize,MaxVMSizeNode,MaxVMSizeTask,AveVMSize,MaxRSS,MaxRSSNode,MaxRSSTask,\
+    AveRSS,MaxPages,MaxPagesNode,MaxPagesTask,AvePages,MinCPU,MinCPUNode,MinCPUTask,AveCPU,NTasks,AllocCPUS,Elapsed,State,ExitCode,\
+    AveCPUFreq,ReqCPUFreqMin,ReqCPUFreqMax,ReqCPUFreqGov,ReqMem,ConsumedEnergy,MaxDiskRead,MaxDiskReadNode,MaxDiskReadTask,\
+    AveDiskRead,MaxDiskWrite,MaxDiskWriteNode,MaxDiskWriteTask,AveDiskWrite,ReqTRES,AllocTRES,TRESUsageInAve,TRESUsageInMax,\
+    TRESUsageInMaxNode,TRESUsageInMaxTask,TRESUsageInMin,TRESUsageInMinNode,TRESUsageInMinTask,TRESUsageInTot,TRESUsageOutMax,\
+    TRESUsageOutMaxNode,TRESUsageOutMaxTask,TRESUsageOutAve,TRESUsageOutTot";
+
+#[derive(Default)]
+struct Options {
+    query: QueryJobs,
+    how: Presentation,
+    has_states: bool,
+    all_users: bool,
+    jobs_only: bool,
+    clusters: Vec<String>,
+}
+
+fn unit(letter: &str) -> Result<Units> {
+    let index = size::UNITS.iter().position(|unit| !unit.is_empty() && unit.eq_ignore_ascii_case(letter));
+    index.map(Units::Fixed).with_context(|| format!("\"{letter}\" is not one of K, M, G, T and P"))
+}
+
+#[rustfmt::skip]
+const TABLE: &[Opt<Options>] = &[
+    value("A,accounts", "accounts", "only jobs of these accounts")
+        .does(|o, v| add(&mut o.query.filter.accounts, items(&v.to_lowercase()))),
+    flag("L,allclusters", "jobs of all clusters, of which there is one")
+        .does(|_, _| Ok(())),
+    flag("X,allocations", "jobs without their steps")
+        .does(|o, _| put(&mut o.jobs_only, true)),
+    flag("a,allusers", "every user's jobs")
+        .does(|o, _| put(&mut o.all_users, true)),
+    flag("b,brief", "only id, state and exit code")
+        .does(|o, _| add(&mut o.how.fields, ["JobID,State,ExitCode".into()])),
+    value("M,clusters", "names", "this cluster's name, or all")
+        .does(|o, v| add(&mut o.clusters, items(v))),
+    value("delimiter", "text", "what -p and -P put between fields")
+        .does(|o, v| put(&mut o.how.delimiter, v.to_owned())),
+    flag("D,duplicates", "every attempt of a requeued job")
+        .does(|o, _| put(&mut o.query.all_attempts, true)),
+    value("E,endtime", "time", "the end of the window")
+        .does(|o, v| put(&mut o.query.until, Time(values::time(v, Lean::Today)?.plus_seconds(1).0 - 1))),
+    value("o,format", "fields", "columns, such as JobID,JobName%30").or(&["fields"])
+        .does(|o, v| add(&mut o.how.fields, [v.into()])),
+    flag("e,helpformat", "list the names of the columns")
+        .does(|o, _| put(&mut o.how.list_fields, true)),
+    value("j,jobs", "ids", "only these jobs or steps")
+        .does(|o, v| add(&mut o.query.filter.jobs, Selector::parse_list(v).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| verbatim(1, format!("sacct: fatal: Bad job/step specified: {v}")))?)),
+    flag("local", "only this cluster, as always")
+        .does(|_, _| Ok(())),
+    flag("l,long", "many columns")
+        .does(|o, _| add(&mut o.how.fields, [LONG.into()])),
+    value("name", "names", "only jobs of these names")
+        .does(|o, v| add(&mut o.query.filter.names, items(v))),
+    flag("noconvert", "show sizes in their first unit")
+        .does(|o, _| put(&mut o.how.units, Units::Unconverted)),
+    value("N,nodelist", "hosts", "only jobs that ran on these nodes")
+        .does(|o, v| add(&mut o.query.filter.nodes, values::hosts(v)?)),
+    flag("n,noheader", "no header")
+        .does(|o, _| put(&mut o.how.no_header, true)),
+    flag("p,parsable", "delimited, with a delimiter at the end")
+        .does(|o, _| put(&mut o.how.parsable, true)),
+    flag("P,parsable2", "delimited")
+        .does(|o, _| put(&mut o.how.parsable, false)),
+    value("r,partition", "partitions", "only jobs in these partitions")
+        .does(|o, v| add(&mut o.query.filter.partitions, items(v))),
+    value("S,starttime", "time", "the start of the window")
+        .does(|o, v| put(&mut o.query.since, values::time(v, Lean::Today)?)),
+    value("s,state", "states", "only jobs in these states during the window")
+        .does(|o, v| { o.has_states = true; add(&mut o.query.filter.states, values::states(v)?) }),
+    value("u,user", "users", "only these users' jobs").or(&["uid"])
+        .does(|o, v| add(&mut o.query.filter.users, users::find_all(v)?)),
+    value("units", "K|M|G|T|P", "show sizes in this unit")
+        .does(|o, v| put(&mut o.how.units, unit(v)?)),
+    value("W,wckeys", "keys", "only jobs with these wckeys")
+        .does(|o, v| add(&mut o.query.filter.wckeys, items(v))),
+];
+
+static SACCT: Command<Options> = Command::new(
+    "sacct",
+    "",
+    TABLE,
+    "array x,associations B,batch-script c,completion C,constraints env-vars expand-patterns federation f,file F,flags g,gid \
+     group json i,nnodes I,ncpus q,qos R,reason K,timelimit-max k,timelimit-min T,truncate use-local-uid v,verbose whole-hetjob yaml",
+);
+
+pub fn run(arguments: Vec<OsString>) -> Result<u8> {
+    let (Options { mut query, how, has_states, all_users, jobs_only, clusters }, operands) = SACCT.read(arguments)?;
+    ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
+    if how.list_fields {
+        return layout::list_names(of_sacct());
+    }
+    let asked =
+        Some(how.fields.join(",")).filter(|fields| !fields.is_empty()).or_else(|| std::env::var("SACCT_FORMAT").ok());
+    let report = Report::parse(asked.as_deref().unwrap_or(DEFAULT), of_sacct())?;
+    let Filter { jobs, users, states, .. } = &mut query.filter;
+    if users.is_empty() && jobs.is_empty() && !all_users && users::me() != Uid::ROOT {
+        users.push(users::me());
+    }
+    let is_hopeless = has_states && states.is_empty();
+    // Slurm would look at one instant for `--state` without a window, and find no job that has ended.
+    if jobs.is_empty() && query.since.is_none() {
+        let is_about_now = has_states && states.iter().all(|state| !state.is_final());
+        query.since = Some(if is_about_now {
+            query.until.unwrap_or(Time::now()).min(Time::now())
+        } else {
+            values::time("today", Lean::Today)?
+        });
+    }
+    if let Some((since, until)) = query.since.zip(query.until) {
+        ensure!(since <= until, "the start of the window (-S, midnight by default) is after its end (-E)");
+    }
+    // A job's own CPU time is the sum of its steps'.
+    (query.with_steps, query.with_usage) = (!jobs_only || report.needs_usage(), report.needs_usage());
+
+    let mut client = locate::connect()?;
+    let records = client.call(&query)?;
+    if let Some(other) = clusters.iter().find(|name| !["all", "-1", &records.cluster].contains(&name.as_str())) {
+        anyhow::bail!("this cluster is {}, and knows no cluster {other}", records.cluster);
+    }
+    let mut style = Style::new(how.units);
+    style.cluster = records.cluster;
+    let rows = records.jobs.into_iter().filter(|_| !is_hopeless).map(Rc::new).flat_map(|job| {
+        let steps = (0..if jobs_only { 0 } else { job.steps.len() }).map(Some);
+        [None].into_iter().chain(steps).map(move |step| Row { job: job.clone(), step, pids: None })
+    });
+    report.print(rows, &how, &style)?;
+    Ok(0)
+}

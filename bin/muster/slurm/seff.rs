@@ -1,0 +1,95 @@
+//! `seff`: how much of what a job was given it used.
+
+use std::{ffi::OsString, io::Write, rc::Rc};
+
+use anyhow::{Result, bail, ensure};
+use muster::{failure::verbatim, locate, options::Command};
+use muster_schemas::{
+    accounting::JobRecord,
+    api::{accounting::QueryJobs, scheduler::Filter},
+    ids::Selector,
+    job::JobState,
+    text::{duration, size},
+    time::Time,
+    usage::Metric,
+};
+
+use super::fields::accounted::Row;
+
+static SEFF: Command<()> = Command::new("seff", "job_id", &[], "d,debug");
+
+pub fn run(arguments: Vec<OsString>) -> Result<u8> {
+    let ((), operands) = SEFF.read(arguments)?;
+    let [id] = &operands[..] else { bail!("give one job id") };
+    let selector: Selector = id.parse()?;
+    ensure!(selector.step.is_none(), "give a job, not a step");
+    let filter = Filter { jobs: vec![selector.clone()], ..Filter::default() };
+    let records =
+        locate::connect()?.call(&QueryJobs { filter, with_steps: true, with_usage: true, ..QueryJobs::default() })?;
+    let job = records.jobs.into_iter().find(|job| selector.tasks.is_some() || job.id == selector.job);
+    let lines = describe(Rc::new(job.ok_or_else(|| verbatim(2, "Job not found."))?), &records.cluster);
+    writeln!(std::io::stdout(), "{}", lines.join("\n"))?;
+    Ok(0)
+}
+
+fn bytes(amount: u64) -> String {
+    let unit = (amount.max(1).ilog2() as usize / 10).clamp(2, size::UNITS.len() - 1);
+    format!("{:.2} {}B", amount as f64 / (1u64 << (10 * unit)) as f64, size::UNITS[unit])
+}
+
+fn percent(part: f64, whole: f64) -> String {
+    format!("{:.2}%", if whole > 0.0 { 100.0 * part / whole } else { 0.0 })
+}
+
+fn describe(job: Rc<JobRecord>, cluster: &str) -> Vec<String> {
+    let (run, now) = (&job.run, Time::now());
+    let mut lines = vec![format!("Job ID: {}", job.id)];
+    lines.extend((!job.array_id.is_empty()).then(|| format!("Array Job ID: {}", job.array_id)));
+    let exit = if run.state.is_final() { format!(" (exit code {})", run.exit.code) } else { String::new() };
+    lines.extend([
+        format!("Cluster: {cluster}"),
+        format!("User/Group: {}/{}", job.user, job.group),
+        format!("State: {}{exit}", run.state.name()),
+    ]);
+    let Some(started) = run.started else {
+        return [lines, vec![format!("Efficiency not available for jobs that have not started.")]].concat();
+    };
+    match run.cpus {
+        1 => lines.push("Cores: 1".into()),
+        cpus => lines.extend([
+            format!("Nodes: {}", run.nodes),
+            format!("Cores per node: {}", cpus / u64::from(run.nodes.max(1))),
+        ]),
+    }
+    // Exact times, so that a job of a second or two is not said to have used more than it had.
+    let core_us = run.ended.unwrap_or(now).since(started).as_micros() as f64 * run.cpus as f64;
+    let (cpu_us, _) = Row { job: job.clone(), step: None, pids: None }.cpu_us();
+    let peak = job
+        .steps
+        .iter()
+        .filter_map(|step| Some(step.usage.as_ref()?.usage.spread(Metric::Rss).total))
+        .max()
+        .unwrap_or(0);
+    let (given, elapsed) = (run.memory_mb * size::MIB, run.elapsed_seconds(now));
+    lines.extend([
+        format!("CPU Utilized: {}", duration::long(cpu_us / 1_000_000)),
+        format!(
+            "CPU Efficiency: {} of {} core-walltime",
+            percent(cpu_us as f64, core_us),
+            duration::long(elapsed * run.cpus)
+        ),
+        format!("Job Wall-clock time: {}", duration::long(elapsed)),
+        format!("Memory Utilized: {}", bytes(peak)),
+        format!(
+            "Memory Efficiency: {} of {} ({}/node)",
+            percent(peak as f64, given as f64),
+            bytes(given),
+            bytes(given / u64::from(run.nodes.max(1)))
+        ),
+    ]);
+    lines.extend(
+        (run.state == JobState::Running)
+            .then(|| "WARNING: the job is still running, and only its ended steps are counted.".into()),
+    );
+    lines
+}

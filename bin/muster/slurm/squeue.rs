@@ -1,0 +1,166 @@
+//! `squeue`: the jobs or steps in the queue.
+
+use std::{
+    ffi::OsString,
+    io::{BufWriter, Write},
+};
+
+use anyhow::{Context, Result};
+use muster::{
+    failure::verbatim,
+    locate,
+    options::{Command, Opt, add, flag, items, optional, put, value},
+    users,
+};
+use muster_bus::client::Client;
+use muster_schemas::{
+    api::scheduler::{Filter, ListJobs},
+    ids::Selector,
+    job::{ArrayPart, Job, JobState},
+    text::IndexSet,
+};
+
+use super::{
+    fields::{
+        Style, Units, jobs,
+        layout::{self, Format, Layout},
+        steps::{self, StepRow},
+    },
+    values,
+};
+
+#[derive(Default)]
+struct Options {
+    filter: Filter,
+    has_states: bool,
+    format: Option<Format>,
+    sort: Option<String>,
+    long: bool,
+    start: bool,
+    steps: bool,
+    each_task: bool,
+    no_header: bool,
+    units: Units,
+    interval: Option<u64>,
+    list_fields: bool,
+}
+
+fn add_jobs(options: &mut Options, list: &str) -> Result<()> {
+    let jobs = Selector::parse_list(list).map_err(|_| verbatim(1, format!("squeue: error: Invalid job id: {list}")))?;
+    add(&mut options.filter.jobs, jobs)
+}
+
+#[rustfmt::skip]
+const TABLE: &[Opt<Options>] = &[
+    value("A,account", "accounts", "only jobs of these accounts").from(&["SQUEUE_ACCOUNT"])
+        .does(|o, v| add(&mut o.filter.accounts, items(v))),
+    flag("a,all", "jobs in all partitions, as always")
+        .does(|_, _| Ok(())),
+    flag("r,array", "one line for each task of an array").from(&["SQUEUE_ARRAY"])
+        .does(|o, _| put(&mut o.each_task, true)),
+    value("o,format", "format", "columns by letter, such as \"%.18i %j\"").from(&["SQUEUE_FORMAT"])
+        .does(|o, v| put(&mut o.format, Format::Letters(v.into()))),
+    value("O,Format", "fields", "columns by name, such as JobId,Name:30").from(&["SQUEUE_FORMAT2"])
+        .does(|o, v| put(&mut o.format, Format::Names(v.into()))),
+    flag("helpFormat", "list the names of the columns")
+        .does(|o, _| put(&mut o.list_fields, true)),
+    value("i,iterate", "seconds", "repeat at this interval")
+        .does(|o, v| put(&mut o.interval, values::interval(v)?)),
+    optional("j,jobs", "ids", "only these jobs")
+        .does(add_jobs),
+    flag("local", "only this cluster, as always")
+        .does(|_, _| Ok(())),
+    flag("l,long", "more columns")
+        .does(|o, _| put(&mut o.long, true)),
+    flag("me", "only your own jobs")
+        .does(|o, _| add(&mut o.filter.users, [users::me()])),
+    value("n,name", "names", "only jobs of these names").from(&["SQUEUE_NAMES"])
+        .does(|o, v| add(&mut o.filter.names, items(v))),
+    flag("noconvert", "show memory in megabytes")
+        .does(|o, _| put(&mut o.units, Units::Unconverted)),
+    value("w,nodelist", "hosts", "only jobs on these nodes")
+        .does(|o, v| add(&mut o.filter.nodes, values::hosts(v)?)),
+    flag("h,noheader", "no header")
+        .does(|o, _| put(&mut o.no_header, true)),
+    value("p,partition", "partitions", "only jobs in these partitions").from(&["SQUEUE_PARTITION"])
+        .does(|o, v| add(&mut o.filter.partitions, items(v))),
+    value("S,sort", "fields", "sort by these letters, such as P,-p").from(&["SQUEUE_SORT"])
+        .does(|o, v| put(&mut o.sort, v.to_owned())),
+    flag("start", "pending jobs, with their start times where known")
+        .does(|o, _| put(&mut o.start, true)),
+    value("t,states", "states", "only jobs in these states, or all").from(&["SQUEUE_STATES"])
+        .does(|o, v| { o.has_states = true; add(&mut o.filter.states, values::states(v)?) }),
+    optional("s,steps", "ids", "steps instead of jobs")
+        .does(|o, v| { o.steps = true; add_jobs(o, v) }),
+    value("u,user", "users", "only these users' jobs").or(&["users"]).from(&["SQUEUE_USERS"])
+        .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
+];
+
+static SQUEUE: Command<Options> = Command::new(
+    "squeue",
+    "",
+    TABLE,
+    "M,clusters expand-patterns federation hide json L,licenses notme only-job-state P,priority q,qos R,reservation \
+     running-over running-under sibling v,verbose yaml",
+);
+
+pub fn run(arguments: Vec<OsString>) -> Result<u8> {
+    let (mut options, operands) = SQUEUE.read(arguments)?;
+    if options.list_fields {
+        return layout::list_names(jobs::FIELDS);
+    }
+    operands.iter().try_for_each(|list| add_jobs(&mut options, list))?;
+    if !options.has_states {
+        options.filter.states = if options.start { vec![JobState::Pending] } else { JobState::LIVE.into() };
+    } else if options.filter.states.is_empty() {
+        // No job rests in this state, so the list matches none instead of all.
+        options.filter.states.push(JobState::Requeued);
+    }
+    let mut client = locate::connect()?;
+    values::repeatedly(options.interval, || print(&mut client, &options))
+}
+
+fn print(client: &mut Client, options: &Options) -> Result<()> {
+    let listing = client.call(&ListJobs { filter: options.filter.clone(), with_steps: options.steps })?;
+    if let ([_], [_]) = (&options.filter.jobs[..], &listing.unknown[..]) {
+        return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
+    }
+    let default = match options {
+        Options { steps: true, .. } => "%.15i %.8j %.9P %.8u %.9M %N",
+        Options { start: true, .. } => "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
+        Options { long: true, .. } => "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
+        _ => "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R",
+    };
+    let format = options.format.clone().unwrap_or(Format::Letters(default.into()));
+    let (style, with_header) = (Style::new(options.units), !options.no_header);
+    let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
+    if with_header && (options.long || options.interval.is_some()) {
+        writeln!(out, "{}", style.today_in_words())?;
+    }
+    if options.steps {
+        let mut rows = StepRow::all_in(listing, &options.filter.jobs);
+        layout::sort(&mut rows, options.sort.as_deref().unwrap_or("P,i"), steps::FIELDS, &style)?;
+        Layout::parse(&format, steps::FIELDS)?.print(&mut out, &rows, &style, with_header)?;
+    } else {
+        let mut rows = listing.jobs.0;
+        if options.each_task {
+            rows = rows.into_iter().flat_map(unfold).collect();
+        }
+        // Slurm's default order, `P,t,-p`, without making text of every key.
+        let partition = |job: &Job| job.partition.clone().or_else(|| job.spec.partitions.first().cloned());
+        rows.sort_by_cached_key(|job| {
+            (partition(job), job.state.abbreviation(), std::cmp::Reverse(job.priority()), job.array_task())
+        });
+        if let Some(keys) = &options.sort {
+            layout::sort(&mut rows, keys, jobs::FIELDS, &style)?;
+        }
+        Layout::parse(&format, jobs::FIELDS)?.print(&mut out, &rows, &style, with_header)?;
+    }
+    out.flush().context("cannot write the list")
+}
+
+fn unfold(job: Job) -> Vec<Job> {
+    let Some(ArrayPart { array, tasks, .. }) = &job.array else { return vec![job] };
+    let one = |task| ArrayPart { array: *array, tasks: IndexSet::one(task), is_folded: false };
+    tasks.iter().map(|task| Job { array: Some(one(task)), ..job.clone() }).collect()
+}

@@ -1,0 +1,122 @@
+//! Writes the tasks' output here, so that no two tasks' lines are mixed.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Write},
+    os::fd::AsFd,
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use muster_host::files::open_output;
+use muster_schemas::{
+    api::node::OutputChunk,
+    job::Job,
+    request,
+    step::{Step, Stream},
+    text::pattern,
+};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::slurm::submit::Options;
+
+/// A longer line is written in pieces.
+const LONGEST_LINE: usize = 1 << 20;
+
+pub struct Printer {
+    /// Standard output and standard error, or the files that stand for them.
+    sinks: [File; 2],
+    /// The width of the labels, if there are any.
+    label: Option<usize>,
+    by_lines: bool,
+    /// The start of a line, for each rank and stream that is in the middle of one.
+    partial: BTreeMap<(u32, bool), Vec<u8>>,
+}
+
+impl Printer {
+    /// `job` is asked for only if a file name needs it.
+    pub fn open(options: &Options, step: &Step, job: impl FnOnce() -> Result<Job>) -> Result<Self> {
+        let shared = |name: &Option<String>| {
+            name.clone()
+                .filter(|name| !name.eq_ignore_ascii_case("all") && super::stream(Some(name), false) == Stream::Client)
+        };
+        let (output, error) = (shared(&options.output), shared(&options.error));
+        let job = output.as_ref().or(error.as_ref()).map(|_| job()).transpose()?;
+        let open = |name: &String, job: &Job| {
+            let path = Path::new(&step.spec.work_dir).join(pattern::expand(name, job.pattern_values(step.key.step)));
+            open_output(&path, !options.append)
+                .with_context(|| format!("Could not open the output file {}", path.display()))
+        };
+        let stdout = match output.as_ref().zip(job.as_ref()) {
+            Some((name, job)) => open(name, job)?,
+            None => io::stdout().as_fd().try_clone_to_owned()?.into(),
+        };
+        let stderr = match error.as_ref().zip(job.as_ref()) {
+            _ if output.is_some() && (options.error.is_none() || error == output) => stdout.try_clone()?,
+            Some((name, job)) => open(name, job)?,
+            None => io::stderr().as_fd().try_clone_to_owned()?.into(),
+        };
+        let (tasks, has_terminal) = (request::task_count(&step.shares), step.spec.streams.terminal.is_some());
+        let label = (options.label && !has_terminal).then(|| (tasks - 1).to_string().len());
+        let by_lines = label.is_some() || (tasks > 1 && !options.unbuffered && !has_terminal);
+        Ok(Self { sinks: [stdout, stderr], label, by_lines, partial: BTreeMap::new() })
+    }
+
+    pub fn print(&mut self, chunks: Vec<OutputChunk>) -> io::Result<()> {
+        for OutputChunk { rank, is_error, bytes } in chunks {
+            if !self.by_lines {
+                self.write(is_error, &bytes)?;
+                continue;
+            }
+            let mut text = self.partial.remove(&(rank, is_error)).unwrap_or_default();
+            let searched = text.len();
+            text.extend_from_slice(&bytes);
+            let whole = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| searched + last + 1);
+            let rest = text.split_off(if text.len() - whole > LONGEST_LINE { text.len() } else { whole });
+            self.write_lines(rank, is_error, &text)?;
+            if !rest.is_empty() {
+                self.partial.insert((rank, is_error), rest);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn notice(&self, text: &str) -> io::Result<()> {
+        self.write(true, text.as_bytes())
+    }
+
+    /// Writes the last lines that had no end.
+    pub fn finish(&mut self) -> io::Result<()> {
+        std::mem::take(&mut self.partial)
+            .iter()
+            .try_for_each(|((rank, is_error), text)| self.write_lines(*rank, *is_error, text))
+    }
+
+    fn write_lines(&self, rank: u32, is_error: bool, text: &[u8]) -> io::Result<()> {
+        let Some(width) = self.label else { return self.write(is_error, text) };
+        let (label, mut labelled) = (format!("{rank:width$}: "), Vec::new());
+        for line in text.split_inclusive(|byte| *byte == b'\n') {
+            [label.as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"]
+                .iter()
+                .for_each(|part| labelled.extend_from_slice(part));
+        }
+        self.write(is_error, &labelled)
+    }
+
+    fn write(&self, is_error: bool, mut bytes: &[u8]) -> io::Result<()> {
+        let mut sink = &self.sinks[usize::from(is_error)];
+        while !bytes.is_empty() {
+            match sink.write(bytes) {
+                Ok(count) => bytes = &bytes[count..],
+                // Whoever shares the descriptor may have made it non-blocking.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    _ = poll(&mut [PollFd::new(sink.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE)
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! An allocation that `srun` or `salloc` waits for, uses and gives back.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use muster::{failure::verbatim, say};
+use muster_bus::client::{CallError, Client};
+use muster_schemas::{
+    api::{
+        Refusal,
+        scheduler::{Abandon, AwaitJob, Awaited, Release, Submit, Until},
+    },
+    ids::JobId,
+    job::{Exit, JobState},
+};
+
+use super::{Options, accepted};
+
+/// Submits the job and waits for it to start. If this process dies, the gateway cancels the job.
+pub fn acquire(
+    client: &mut Client,
+    command: &str,
+    failed: &str,
+    options: &Options,
+    mut submit: Submit,
+) -> Result<Awaited> {
+    // Nobody should wait at a terminal for what can never happen.
+    submit.spec.cancel_if_hopeless = true;
+    client.leave_will(Some(&Abandon { token: submit.token }));
+    let job = accepted(command, failed, client.call(&submit))?;
+    let tell = |text: &str| {
+        if !options.quiet {
+            say!("{command}: {text}");
+        }
+    };
+    let mut awaited = client.wait(&AwaitJob { job, until: Until::Now })?;
+    if awaited.job.0.state == JobState::Pending {
+        let deadline = options.immediate.map(|seconds| Instant::now() + Duration::from_secs(seconds));
+        if options.immediate != Some(0) {
+            options.hold.then(|| tell("Job is in held state, pending scheduler release"));
+            (command == "salloc").then(|| tell(&format!("Pending job allocation {job}")));
+            tell(&format!("job {job} queued and waiting for resources"));
+        }
+        awaited = match client.call_until(&AwaitJob { job, until: Until::Started }, deadline) {
+            Ok(Some(awaited)) => awaited,
+            Ok(None) => {
+                client.wait(&Abandon { token: submit.token })?;
+                bail!("{failed}: {}", Refusal::Busy);
+            }
+            Err(problem) => bail!("{failed}: {problem}"),
+        };
+        (awaited.job.0.state == JobState::Running).then(|| tell(&format!("job {job} has been allocated resources")));
+    }
+    if awaited.job.0.state != JobState::Running {
+        let revoked = format!("{command}: Job allocation {job} has been revoked.");
+        return Err(verbatim(
+            1,
+            format!(
+                "{command}: Job has been cancelled\n{revoked}\n{command}: error: {failed}: {}",
+                Refusal::AlreadyEnded
+            ),
+        ));
+    }
+    Ok(awaited)
+}
+
+/// Returns when the job's end is on disk, so that `sacct` shows it.
+pub fn release(client: &mut Client, job: JobId, exit: Exit) -> Result<()> {
+    match client.wait(&Release { job, exit }) {
+        Ok(()) | Err(CallError::Refused(Refusal::AlreadyEnded)) => client.leave_will(None::<&Abandon>),
+        Err(problem) => return Err(problem.into()),
+    }
+    Ok(())
+}

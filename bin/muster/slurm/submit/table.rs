@@ -1,0 +1,212 @@
+//! The one table of the options of `sbatch`, `srun` and `salloc`.
+
+use anyhow::{Context, Result, bail, ensure};
+use muster::options::{Command, Opt, flag, items, optional, put, value};
+use muster_schemas::{
+    config::keys::{parse_periods, parse_series},
+    ids::Name,
+    text::{digits, duration, size, timestamp::Lean},
+};
+use nix::libc::SIGTERM;
+
+use super::{
+    Interrupt, Memory, Options,
+    context::{self, Export},
+    grammar::{self, count, yes_or_no},
+};
+use crate::slurm::{signals, values};
+
+const BATCH: &[&str] = &["sbatch"];
+const RUN: &[&str] = &["srun"];
+const ALLOC: &[&str] = &["salloc"];
+const BATCH_AND_RUN: &[&str] = &["sbatch", "srun"];
+const INTERACTIVE: &[&str] = &["srun", "salloc"];
+
+const UNSUPPORTED: &str = "async batch bb bbf bcast bcast-exclude bell cluster-constraint M,clusters compress \
+    consolidate-segments container container-id container-type contiguous S,core-spec cores-per-socket cpu-freq cpus-per-gpu \
+    deadline delay-boot epilog export-file external-launcher extra B,extra-node-info get-user-env gid gpu-bind gpu-freq G,gpus \
+    gpus-per-node gpus-per-socket gpus-per-task gres gres-flags het-group hint ignore-signals L,licenses mail-type mail-user \
+    mcs-label mem-per-gpu mem-update mincpus multi-prog network Z,no-allocate k,no-kill ntasks-per-core ntasks-per-gpu \
+    ntasks-per-socket oom-kill-step s,oversubscribe prefer E,preserve-env priority prolog reboot r,relative reservation \
+    resources resv-ports segment send-libs sockets-per-node spread-job spread-segments stepmgr switches task-epilog \
+    task-prolog test-only thread-spec threads-per-core time-min tmp tres-bind tres-per-task uid use-min-nodes \
+    wait-for-children x11";
+
+const fn command(name: &'static str, prefix: &'static str, operands: &'static str) -> Command<Options> {
+    Command { name, operands, runs_program: true, prefix, table: TABLE, unsupported: UNSUPPORTED, usage_code: 255 }
+}
+
+pub static SBATCH: Command<Options> = command("sbatch", "SBATCH", "script [args...]");
+pub static SRUN: Command<Options> = command("srun", "SLURM", "executable [args...]");
+pub static SALLOC: Command<Options> = command("salloc", "SALLOC", "[command [args...]]");
+
+fn text(text: &str) -> Option<String> {
+    Some(text.into())
+}
+
+fn seconds(text: &str, default: u64) -> Result<u64> {
+    if text.is_empty() {
+        Ok(default)
+    } else {
+        digits::<u32>(text).map(u64::from).with_context(|| format!("\"{text}\" is not a number of seconds"))
+    }
+}
+
+fn only(text: &str, supported: &str) -> Result<()> {
+    ensure!(text.eq_ignore_ascii_case(supported), "\"{text}\" is not supported, only {supported}");
+    Ok(())
+}
+
+fn open_mode(options: &mut Options, mode: &str) -> Result<()> {
+    match mode {
+        "append" | "a" => put(&mut options.append, true),
+        "truncate" | "t" => put(&mut options.append, false),
+        _ => bail!("\"{mode}\" is not append or truncate"),
+    }
+}
+
+fn pass_on<'a>(options: &'a mut Options, variable: &'static str, value: &str) -> &'a mut Options {
+    options.for_steps.push((variable, value.into()));
+    options
+}
+
+/// For the hints, which tune a part of Slurm that Muster does not have.
+fn nothing(_: &mut Options, _: &str) -> Result<()> {
+    Ok(())
+}
+
+#[rustfmt::skip]
+const TABLE: &[Opt<Options>] = &[
+    value("A,account", "name", "charge the job to this account").from(&["*_ACCOUNT"])
+        .does(|o, v| put(&mut o.account, v.to_lowercase())),
+    value("acctg-freq", "type=seconds", "how often to sample usage").from(&["*_ACCTG_FREQ"])
+        .does(|o, v| put(&mut o.profiling.periods, parse_periods(v)?)),
+    value("a,array", "indexes", "job array index values, such as 1-9:2%3").only(BATCH).from(&["*_ARRAY_INX"])
+        .does(|o, v| put(&mut o.array, grammar::array(v)?)),
+    value("b,begin", "time", "defer the job until this time")
+        .does(|o, v| put(&mut o.begin, values::time(v, Lean::Future)?)),
+    value("D,chdir", "directory", "the tasks' working directory").from(&["SLURM_REMOTE_CWD"])
+        .does(|o, v| put(&mut o.work_dir, text(v))),
+    value("comment", "text", "an arbitrary comment")
+        .does(|o, v| put(&mut o.comment, v)),
+    value("C,constraint", "features", "features that each node must have").from(&["*_CONSTRAINT"])
+        .does(|o, v| put(&mut o.labels, grammar::constraint(v)?)),
+    value("cpu-bind", "type", "none, cores, threads, map_cpu:LIST or mask_cpu:LIST; verbose").only(RUN).or(&["cpu_bind"]).from(&["*_CPU_BIND"])
+        .does(|o, v| grammar::cpu_binding(&mut o.binding, v)),
+    value("c,cpus-per-task", "ncpus", "number of CPUs for each task").from(&["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"])
+        .does(|o, v| put(&mut o.cpus_per_task, count(v)?)),
+    value("d,dependency", "type:jobid", "defer the job until this holds").from(&["SLURM_DEPENDENCY"])
+        .does(|o, v| put(&mut o.dependency, v.parse::<muster_schemas::dependency::Dependency>()?)),
+    flag("X,disable-status", "pass Ctrl-C on to the tasks").only(RUN).from(&["*_DISABLE_STATUS"])
+        .does(|o, _| put(&mut o.interrupt, Interrupt::Forward)),
+    value("m,distribution", "type", "order of ranks: block, cyclic or plane=SIZE").from(&["*_DISTRIBUTION"])
+        .does(|o, v| put(&mut pass_on(o, "SLURM_DISTRIBUTION", v).distribution, grammar::distribution(v)?)),
+    value("e,error", "file", "where standard error goes").only(BATCH_AND_RUN).from(&["SBATCH_ERROR", "SRUN_ERROR"])
+        .does(|o, v| put(&mut o.error, text(v))),
+    flag("exact", "use only the CPUs that the step's tasks need").only(RUN).from(&["*_EXACT"])
+        .does(|o, _| put(&mut o.exact, true)),
+    value("x,exclude", "hosts", "do not use these nodes")
+        .does(|o, v| put(&mut o.excluded, values::hosts(v)?)),
+    optional("exclusive", "user", "share the nodes with no other job").from(&["*_EXCLUSIVE"])
+        .does(|o, v| { ensure!(["", "user", "exclusive"].contains(&v), "\"{v}\" is not supported"); put(&mut o.exclusive, true) }),
+    value("export", "variables", "ALL, NONE, or the variables to pass on").only(BATCH_AND_RUN).from(&["SBATCH_EXPORT", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV"])
+        .does(|o, v| put(&mut o.export, Export::parse(v))),
+    flag("H,hold", "submit the job in a held state")
+        .does(|o, _| put(&mut o.hold, true)),
+    flag("ignore-pbs", "ignore #PBS lines, as is always done").only(BATCH)
+        .does(nothing),
+    optional("I,immediate", "seconds", "exit if resources are not available in time").only(INTERACTIVE).from(&["*_IMMEDIATE"])
+        .does(|o, v| put(&mut o.immediate, seconds(v, 0)?)),
+    value("i,input", "file", "where standard input comes from").only(BATCH_AND_RUN).from(&["SBATCH_INPUT", "SRUN_INPUT"])
+        .does(|o, v| put(&mut o.input, text(v))),
+    value("J,job-name", "name", "name of the job or step").from(&["SBATCH_JOB_NAME", "SLURM_JOB_NAME"])
+        .does(|o, v| put(&mut o.name, text(v))),
+    value("jobid", "id", "run in this job's allocation").only(RUN).from(&["SLURM_JOB_ID", "SLURM_JOBID"])
+        .does(|o, v| put(&mut o.job, digits::<muster_schemas::ids::JobId>(v).with_context(|| format!("\"{v}\" is not a job id"))?)),
+    optional("K,kill-command", "signal", "signal the command when the job is ended").only(ALLOC).from(&["*_KILL_CMD"])
+        .does(|o, v| put(&mut o.kill_command, if v.is_empty() { SIGTERM } else { signals::parse(v)? })),
+    optional("K,kill-on-bad-exit", "0|1", "end the step when any task fails").only(RUN).from(&["*_KILL_BAD_EXIT"])
+        .does(|o, v| put(&mut o.kill_on_bad_exit, yes_or_no(v)?)),
+    value("kill-on-invalid-dep", "yes|no", "cancel the job if its dependency cannot be met").only(BATCH)
+        .does(|o, v| put(&mut o.cancel_if_hopeless, yes_or_no(v)?)),
+    flag("l,label", "put the task's rank before each line").only(RUN).from(&["*_LABELIO"])
+        .does(|o, _| put(&mut o.label, true)),
+    value("mem", "size", "memory on each node; 0 is all of it").from(&["*_MEM_PER_NODE"])
+        .does(|o, v| put(&mut o.memory, Memory::PerNode(size::parse_megabytes(v)?))),
+    value("mem-bind", "type", "none, local, rank, map_mem:LIST or mask_mem:LIST; prefer; verbose").or(&["mem_bind"]).from(&["*_MEM_BIND"])
+        .does(|o, v| grammar::memory_binding(&mut pass_on(o, "SLURM_MEM_BIND", v).binding, v)),
+    value("mem-per-cpu", "size", "memory for each CPU").from(&["*_MEM_PER_CPU"])
+        .does(|o, v| put(&mut o.memory, Memory::PerCpu(size::parse_megabytes(v)?))),
+    value("mpi", "type", "only none").only(RUN).from(&["*_MPI_TYPE"])
+        .does(|_, v| only(v, "none")),
+    value("msg-timeout", "seconds", "a hint, with no effect").only(RUN)
+        .does(nothing),
+    optional("nice", "adjustment", "let this many later jobs go first")
+        .does(|o, v| put(&mut o.nice, if v.is_empty() { 100 } else { v.parse::<i32>()? })),
+    flag("no-bell", "do not ring the bell, which is never rung").only(ALLOC)
+        .does(nothing),
+    flag("no-requeue", "do not let the job be requeued").only(BATCH).from(&["*_NO_REQUEUE"])
+        .does(|o, _| put(&mut o.no_requeue, true)),
+    flag("no-shell", "exit, and leave the allocation in place").only(ALLOC)
+        .does(|o, _| put(&mut o.no_shell, true)),
+    value("F,nodefile", "file", "use the nodes named in this file")
+        .does(|o, v| put(&mut o.required, values::host_file(v)?)),
+    value("w,nodelist", "hosts", "use these nodes")
+        .does(|o, v| put(&mut o.required, values::hosts(v)?)),
+    value("N,nodes", "min[-max]", "number of nodes").from(&["SLURM_JOB_NUM_NODES"])
+        .does(|o, v| put(&mut o.nodes, grammar::node_range(v)?)),
+    value("n,ntasks", "ntasks", "number of tasks").from(&["SLURM_NTASKS", "SLURM_NPROCS"])
+        .does(|o, v| put(&mut o.tasks, count(v)?)),
+    value("ntasks-per-node", "n", "number of tasks on each node").or(&["tasks-per-node"]).from(&["SLURM_NTASKS_PER_NODE"])
+        .does(|o, v| put(&mut o.tasks_per_node, count(v)?)),
+    value("open-mode", "append|truncate", "what becomes of output files that exist").only(BATCH_AND_RUN).from(&["*_OPEN_MODE"])
+        .does(open_mode),
+    value("o,output", "file", "where standard output goes").only(BATCH_AND_RUN).from(&["SBATCH_OUTPUT", "SRUN_OUTPUT"])
+        .does(|o, v| put(&mut o.output, text(v))),
+    flag("O,overcommit", "allow more tasks than CPUs").from(&["*_OVERCOMMIT"])
+        .does(|o, _| put(&mut o.overcommit, true)),
+    flag("overlap", "run beside the job's other steps").only(RUN).from(&["*_OVERLAP"])
+        .does(|o, _| put(&mut o.overlap, true)),
+    flag("parsable", "print only the job's id").only(BATCH)
+        .does(|o, _| put(&mut o.parsable, true)),
+    value("p,partition", "names", "the partition, or several to choose from").from(&["*_PARTITION"])
+        .does(|o, v| put(&mut o.partitions, items(v).map(Name::from).collect::<Vec<_>>())),
+    value("profile", "series", "all, none, or some of task,energy,network,filesystem").from(&["*_PROFILE"])
+        .does(|o, v| put(&mut o.profiling.series, parse_series(v).ok().with_context(|| format!("invalid --profile={v} option"))?)),
+    optional("propagate", "rlimits", "the resource limits to pass on").only(BATCH_AND_RUN)
+        .does(|o, v| put(&mut o.propagate, context::parse_limits(v)?)),
+    flag("pty", "run task 0 in a terminal").only(RUN)
+        .does(|o, _| put(&mut o.pty, true)),
+    value("q,qos", "name", "only normal").from(&["*_QOS"])
+        .does(|_, v| only(v, "normal")),
+    flag("Q,quiet", "print no informational messages")
+        .does(|o, _| put(&mut o.quiet, true)),
+    flag("quit-on-interrupt", "end the step on the first Ctrl-C").only(RUN)
+        .does(|o, _| put(&mut o.interrupt, Interrupt::Quit)),
+    flag("requeue", "let the job be requeued").only(BATCH).from(&["*_REQUEUE"])
+        .does(|o, _| put(&mut o.no_requeue, false)),
+    value("signal", "[B:]sig[@secs]", "send a signal before the time limit").from(&["*_SIGNAL"])
+        .does(|o, v| put(&mut o.warning_signal, grammar::warning_signal(v)?)),
+    value("slurmd-debug", "level", "a hint, with no effect").only(RUN)
+        .does(nothing),
+    value("T,threads", "n", "a hint, with no effect").only(RUN)
+        .does(nothing),
+    value("t,time", "minutes", "time limit, also as [days-]hours:minutes:seconds").from(&["*_TIMELIMIT"])
+        .does(|o, v| put(&mut o.time_limit, duration::parse_limit(v)?)),
+    value("treewidth", "n", "a hint, with no effect").only(RUN)
+        .does(nothing),
+    flag("u,unbuffered", "do not wait for whole lines").only(RUN).from(&["*_UNBUFFEREDIO"])
+        .does(|o, _| put(&mut o.unbuffered, true)),
+    flag("v,verbose", "say more")
+        .does(|o, _| put(&mut o.verbose, true)),
+    flag("W,wait", "wait for the job to end, and exit as it did").only(BATCH).from(&["*_WAIT"])
+        .does(|o, _| put(&mut o.wait, true)),
+    value("W,wait", "seconds", "end the step this long after its first task exits").only(RUN).from(&["*_WAIT"])
+        .does(|o, v| put(&mut o.straggler_seconds, Some(seconds(v, 0)?).filter(|wait| *wait > 0))),
+    value("wait-all-nodes", "0|1", "wait for all nodes, as is always done").only(&["sbatch", "salloc"])
+        .does(|_, v| yes_or_no(v).map(drop)),
+    value("wckey", "key", "a label for accounting").from(&["*_WCKEY"])
+        .does(|o, v| put(&mut o.wckey, v)),
+    value("wrap", "command", "run this command in a sh script").only(BATCH)
+        .does(|o, v| put(&mut o.wrap, text(v))),
+];

@@ -1,0 +1,69 @@
+//! Values that several commands take.
+
+use anyhow::{Result, anyhow};
+use itertools::Itertools;
+use muster::options::items;
+use muster_schemas::{
+    ids::Name,
+    job::JobState,
+    text::{
+        hostlist,
+        timestamp::{self, Lean},
+    },
+    time::Time,
+};
+
+/// Slurm's states that no Muster job is ever in. Scripts list them, and they match nothing.
+const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING DL DEADLINE PR PREEMPTED RD RESV_DEL_HOLD RF REQUEUE_FED RH \
+                             REQUEUE_HOLD RS RESIZING RV REVOKED SI SIGNALING SE SPECIAL_EXIT SO STAGE_OUT ST STOPPED S \
+                             SUSPENDED EXPEDITING";
+
+pub fn states(list: &str) -> Result<Vec<JobState>> {
+    let mut states = Vec::new();
+    for word in items(list) {
+        match JobState::from_name(&word) {
+            Some(state) => states.push(state),
+            None if word.eq_ignore_ascii_case("all") => states.extend(JobState::NAMES.map(|(state, ..)| state)),
+            None if ABSENT_STATES.split(' ').any(|absent| absent.eq_ignore_ascii_case(&word)) => {}
+            None => {
+                let valid = JobState::NAMES.iter().map(|(_, name, _)| name.to_lowercase()).join(",");
+                return Err(anyhow!("Invalid job state specified: {word}\nValid job states include: {valid}"));
+            }
+        }
+    }
+    Ok(states)
+}
+
+pub fn time(text: &str, lean: Lean) -> Result<Time> {
+    Ok(timestamp::parse(text, &jiff::ZonedDateTime::now(), lean)?)
+}
+
+/// A host list, or with a `/` in it the name of a file that holds one.
+pub fn hosts(text: &str) -> Result<Vec<Name>> {
+    if text.contains('/') { host_file(text) } else { Ok(hostlist::expand(text)?) }
+}
+
+pub fn host_file(path: &str) -> Result<Vec<Name>> {
+    let bytes =
+        muster_host::config::read_file(path.as_ref()).map_err(|error| anyhow!("cannot read {path}: {error}"))?;
+    let is_text = bytes.len() as u64 <= muster_schemas::limits::CONFIG_BYTES && !bytes.contains(&0);
+    anyhow::ensure!(is_text, "{path} is too large, or not UTF-8 text");
+    let text = String::from_utf8_lossy(muster_schemas::text::without_bom(&bytes));
+    let hosts = hostlist::expand(&text.lines().filter_map(|line| line.split('#').next()).join(" "))?;
+    anyhow::ensure!(!hosts.is_empty(), "{path} names no host");
+    Ok(hosts)
+}
+
+pub fn interval(text: &str) -> Result<u64> {
+    text.parse().ok().filter(|seconds| *seconds > 0).ok_or_else(|| anyhow!("\"{text}\" is not a number of seconds"))
+}
+
+/// Prints once, or with an interval for ever.
+pub fn repeatedly(interval: Option<u64>, mut print: impl FnMut() -> Result<()>) -> Result<u8> {
+    loop {
+        print()?;
+        let Some(seconds) = interval else { return Ok(0) };
+        std::io::Write::write_all(&mut std::io::stdout(), b"\n")?;
+        std::thread::sleep(std::time::Duration::from_secs(seconds));
+    }
+}

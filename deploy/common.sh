@@ -1,0 +1,110 @@
+# shellcheck shell=bash
+# Sourced by the scripts beside it: fetches what a build needs and sets the build's variables.
+# Downloads are kept in $MUSTER_CACHE.
+
+NATS_VERSION=2.15.1
+DUCKDB_VERSION=1.5.1
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${MUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/muster}
+target=${CARGO_TARGET_DIR:-$root/target}
+cargo_flags=(--locked --manifest-path "$root/Cargo.toml")
+
+say() { echo "muster: $*" >&2; }
+
+die() {
+    say "$@"
+    exit 1
+}
+
+need_packages() {
+    local package missing=() sudo=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || sudo=(sudo)
+    say "installing ${missing[*]}"
+    {
+        "${sudo[@]}" apt-get update -qq &&
+            "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+                apt-get install -qq --no-install-recommends "${missing[@]}"
+    } >&2 || die "could not install these packages, which need root: ${missing[*]}"
+}
+
+# Debian 12's nats-server cannot sync before it acknowledges; a later suite's build runs there.
+nats_from_debian() {
+    local work=$1 mirror
+    # shellcheck disable=SC2016 # The variable is apt's.
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$') ||
+        return 1
+    mkdir -p "$work/lists/partial"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror forky main" >"$work/list"
+    local apt=(apt-get -qq "-oDir::Etc::SourceList=$work/list" -oDir::Etc::SourceParts=-
+        "-oDir::State::Lists=$work/lists" "-oDir::Cache=$work" "-oAPT::Sandbox::User=$(id -un)")
+    (cd "$work" && "${apt[@]}" update && "${apt[@]}" download nats-server/forky) &&
+        dpkg-deb --extract "$work"/nats-server_*.deb "$work/deb" &&
+        "$work/deb/usr/sbin/nats-server" --version &&
+        mv "$work/deb/usr/sbin/nats-server" "$cache/nats-server"
+}
+
+nats_from_makers() {
+    local work=$1 name
+    name=nats-server-v$NATS_VERSION-linux-$(dpkg --print-architecture)
+    curl -fsSL "https://github.com/nats-io/nats-server/releases/download/v$NATS_VERSION/$name.tar.gz" |
+        tar -xz -C "$work" && mv "$work/$name/nats-server" "$cache/nats-server"
+}
+
+duckdb_from_conda() {
+    local work=$1
+    command -v micromamba >/dev/null &&
+        micromamba create -q -y -p "$work/conda" -c conda-forge "libduckdb=$DUCKDB_VERSION" &&
+        mkdir "$work/lib" &&
+        cp -L "$work"/conda/lib/{libduckdb.so,libicu{data,i18n,uc}.so.??,libstdc++.so.6,libgcc_s.so.1} "$work/lib" &&
+        mv "$work/lib" "$duckdb"
+}
+
+duckdb_from_makers() {
+    local work=$1 name
+    name=libduckdb-linux-$(dpkg --print-architecture).zip
+    curl -fsSL -o "$work/$name" "https://github.com/duckdb/duckdb/releases/download/v$DUCKDB_VERSION/$name" &&
+        unzip -q "$work/$name" libduckdb.so -d "$work/unzipped" &&
+        mv "$work/unzipped" "$duckdb"
+}
+
+set_up() {
+    command -v cargo >/dev/null || die "cargo is not on PATH: install Rust first"
+    need_packages build-essential pkg-config libhdf5-dev ca-certificates curl unzip "$@"
+    mkdir -p "$cache"
+    local work duckdb=$cache/duckdb-$DUCKDB_VERSION
+    work=$(mktemp -d "$cache/download.XXXXXX")
+    if [[ ! -x $cache/nats-server ]]; then
+        say "fetching nats-server"
+        { nats_from_debian "$work" || nats_from_makers "$work"; } >&2 ||
+            die "could not fetch nats-server: put version 2.14 or later at $cache/nats-server"
+    fi
+    if [[ ! -d $duckdb ]]; then
+        say "fetching DuckDB"
+        { duckdb_from_conda "$work" || duckdb_from_makers "$work"; } >&2 ||
+            say "found no prebuilt DuckDB: compiling it, which takes about 30 CPU-minutes"
+    fi
+    rm -rf "$work"
+    if [[ -d $duckdb ]]; then
+        export DUCKDB_LIB_DIR=$duckdb
+        cargo_flags+=(--no-default-features)
+    fi
+}
+
+# install_into PREFIX PROFILE
+install_into() {
+    local prefix=$1 profile=$2 name
+    cargo build "${cargo_flags[@]}" --profile "$profile" --workspace --bins
+    local built=$target/${profile/#dev/debug}
+    # `install` replaces a file instead of writing into it, so running daemons are not disturbed.
+    install -D -t "$prefix/bin" "$built"/{muster,musterd,muster-keeper,sh5util}
+    install -D -t "$prefix/lib/muster" "$cache/nats-server" ${DUCKDB_LIB_DIR:+"$DUCKDB_LIB_DIR"/*}
+    for name in $("$prefix/bin/muster" commands); do
+        ln -sfn muster "$prefix/bin/$name"
+    done
+}

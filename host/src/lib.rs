@@ -1,0 +1,8 @@
+//! What Muster asks of the machine that it runs on. More than one actor needs each of these.
+
+pub mod cgroups;
+pub mod config;
+pub mod files;
+pub mod machine;
+pub mod processes;
+pub mod roles;

@@ -1,0 +1,110 @@
+-- Times are microseconds since the Unix epoch. A record that can still change is in a `live_`
+-- table, which stays small; one that has ended is appended once and never touched again.
+
+CREATE TABLE progress (sequence UBIGINT NOT NULL);
+INSERT INTO progress VALUES (0);
+
+CREATE TABLE ended_jobs (
+    id UBIGINT NOT NULL,
+    attempt UINTEGER NOT NULL,
+    -- The array's id, or else the job's own.
+    family UBIGINT NOT NULL,
+    array_id VARCHAR NOT NULL,
+    name VARCHAR NOT NULL,
+    state VARCHAR NOT NULL,
+    cancelled_by UINTEGER,
+    exit_code UTINYINT NOT NULL,
+    exit_signal UTINYINT NOT NULL,
+    started BIGINT,
+    ended BIGINT,
+    node_list VARCHAR NOT NULL,
+    nodes UINTEGER NOT NULL,
+    cpus UBIGINT NOT NULL,
+    memory_mb UBIGINT NOT NULL,
+    submit_line VARCHAR NOT NULL,
+    uid UINTEGER NOT NULL,
+    gid UINTEGER NOT NULL,
+    user_name VARCHAR NOT NULL,
+    group_name VARCHAR NOT NULL,
+    account VARCHAR NOT NULL,
+    partition_name VARCHAR NOT NULL,
+    submitted BIGINT NOT NULL,
+    eligible BIGINT,
+    -- In seconds. -1: unlimited. NULL: the partition's.
+    time_limit BIGINT,
+    priority UINTEGER NOT NULL,
+    derived_exit_code UTINYINT NOT NULL,
+    derived_exit_signal UTINYINT NOT NULL,
+    requested_nodes UINTEGER NOT NULL,
+    requested_cpus UBIGINT NOT NULL,
+    requested_memory_mb UBIGINT NOT NULL,
+    constraints VARCHAR NOT NULL,
+    comment VARCHAR NOT NULL,
+    launch_error VARCHAR NOT NULL,
+    wckey VARCHAR NOT NULL,
+    work_dir VARCHAR NOT NULL,
+    input VARCHAR NOT NULL,
+    output VARCHAR NOT NULL,
+    error VARCHAR NOT NULL
+);
+CREATE TABLE live_jobs AS FROM ended_jobs;
+CREATE VIEW jobs AS FROM ended_jobs UNION ALL FROM live_jobs;
+
+CREATE TABLE ended_steps (
+    id UBIGINT NOT NULL,
+    attempt UINTEGER NOT NULL,
+    -- -1 is the batch script.
+    step BIGINT NOT NULL,
+    tasks UINTEGER NOT NULL,
+    name VARCHAR NOT NULL,
+    state VARCHAR NOT NULL,
+    cancelled_by UINTEGER,
+    exit_code UTINYINT NOT NULL,
+    exit_signal UTINYINT NOT NULL,
+    started BIGINT,
+    ended BIGINT,
+    node_list VARCHAR NOT NULL,
+    nodes UINTEGER NOT NULL,
+    cpus UBIGINT NOT NULL,
+    memory_mb UBIGINT NOT NULL,
+    submit_line VARCHAR NOT NULL,
+    -- The tasks that the figures below cover. With none, they are all zero.
+    measured_tasks UINTEGER NOT NULL,
+    system_us UBIGINT NOT NULL,
+    cpu_khz_total UBIGINT NOT NULL,
+    energy_joules UBIGINT,
+    cpu_us_total UBIGINT NOT NULL,
+    cpu_us_max UBIGINT NOT NULL, cpu_us_max_task UINTEGER NOT NULL, cpu_us_max_node VARCHAR NOT NULL,
+    cpu_us_min UBIGINT NOT NULL, cpu_us_min_task UINTEGER NOT NULL, cpu_us_min_node VARCHAR NOT NULL,
+    rss_bytes_total UBIGINT NOT NULL,
+    rss_bytes_max UBIGINT NOT NULL, rss_bytes_max_task UINTEGER NOT NULL, rss_bytes_max_node VARCHAR NOT NULL,
+    rss_bytes_min UBIGINT NOT NULL, rss_bytes_min_task UINTEGER NOT NULL, rss_bytes_min_node VARCHAR NOT NULL,
+    virtual_bytes_total UBIGINT NOT NULL,
+    virtual_bytes_max UBIGINT NOT NULL, virtual_bytes_max_task UINTEGER NOT NULL, virtual_bytes_max_node VARCHAR NOT NULL,
+    virtual_bytes_min UBIGINT NOT NULL, virtual_bytes_min_task UINTEGER NOT NULL, virtual_bytes_min_node VARCHAR NOT NULL,
+    pages_total UBIGINT NOT NULL,
+    pages_max UBIGINT NOT NULL, pages_max_task UINTEGER NOT NULL, pages_max_node VARCHAR NOT NULL,
+    pages_min UBIGINT NOT NULL, pages_min_task UINTEGER NOT NULL, pages_min_node VARCHAR NOT NULL,
+    read_bytes_total UBIGINT NOT NULL,
+    read_bytes_max UBIGINT NOT NULL, read_bytes_max_task UINTEGER NOT NULL, read_bytes_max_node VARCHAR NOT NULL,
+    read_bytes_min UBIGINT NOT NULL, read_bytes_min_task UINTEGER NOT NULL, read_bytes_min_node VARCHAR NOT NULL,
+    written_bytes_total UBIGINT NOT NULL,
+    written_bytes_max UBIGINT NOT NULL, written_bytes_max_task UINTEGER NOT NULL, written_bytes_max_node VARCHAR NOT NULL,
+    written_bytes_min UBIGINT NOT NULL, written_bytes_min_task UINTEGER NOT NULL, written_bytes_min_node VARCHAR NOT NULL
+);
+CREATE TABLE live_steps AS FROM ended_steps;
+CREATE VIEW steps AS FROM ended_steps UNION ALL FROM live_steps;
+
+-- What a step used on a node, in each interval that ends at `until`.
+CREATE TABLE history (
+    id UBIGINT NOT NULL,
+    attempt UINTEGER NOT NULL,
+    step BIGINT NOT NULL,
+    node VARCHAR NOT NULL,
+    until BIGINT NOT NULL,
+    cpu_us UBIGINT NOT NULL,
+    peak_cpus FLOAT NOT NULL,
+    peak_rss_bytes UBIGINT NOT NULL,
+    read_bytes UBIGINT NOT NULL,
+    written_bytes UBIGINT NOT NULL
+);

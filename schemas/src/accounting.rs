@@ -1,0 +1,188 @@
+//! Jobs and steps as accounting keeps them: flat, and without scripts or environments.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ids::{JobId, StepId, Uid},
+    job::{Exit, Job, JobState},
+    request::{self, Share},
+    step::{Step, Stream},
+    time::{Time, TimeLimit},
+    usage::StepUsage,
+};
+
+/// The SQL that brings the database from each format to the next. Its format is their number.
+pub const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001.sql")];
+
+/// What jobs and steps have in common.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub name: String,
+    pub state: JobState,
+    pub cancelled_by: Option<Uid>,
+    pub exit: Exit,
+    pub started: Option<Time>,
+    pub ended: Option<Time>,
+    pub node_list: String,
+    /// This and the next two are what it was given: zero if it never started.
+    pub nodes: u32,
+    pub cpus: u64,
+    pub memory_mb: u64,
+    pub submit_line: String,
+}
+
+impl Run {
+    pub fn elapsed_seconds(&self, now: Time) -> u64 {
+        self.started.map_or(0, |start| self.ended.unwrap_or(now).seconds_since(start))
+    }
+}
+
+/// One attempt of one job.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub id: JobId,
+    pub attempt: u32,
+    /// The id of its array, or else its own.
+    pub family: JobId,
+    /// `7_3` for a task of an array; otherwise empty.
+    pub array_id: String,
+    pub run: Run,
+    pub uid: Uid,
+    pub gid: u32,
+    pub user: String,
+    pub group: String,
+    pub account: String,
+    pub partition: String,
+    pub submitted: Time,
+    pub eligible: Option<Time>,
+    /// Unset: that of the partition in which it will start.
+    pub time_limit: Option<TimeLimit>,
+    pub priority: u32,
+    pub derived_exit: Exit,
+    pub requested_nodes: u32,
+    pub requested_cpus: u64,
+    pub requested_memory_mb: u64,
+    pub constraints: String,
+    pub comment: String,
+    /// Why its script could not be started.
+    pub launch_error: String,
+    pub wckey: String,
+    pub work_dir: String,
+    pub input: String,
+    pub output: String,
+    pub error: String,
+    pub steps: Vec<StepRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepRecord {
+    pub id: StepId,
+    pub run: Run,
+    pub tasks: u32,
+    pub usage: Option<Box<LocatedUsage>>,
+}
+
+/// A step's usage, with the node of each task that holds an extreme.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LocatedUsage {
+    pub usage: StepUsage,
+    /// For each metric, the node of its maximum and that of its minimum.
+    pub nodes: [(String, String); 6],
+}
+
+impl LocatedUsage {
+    pub fn new(usage: StepUsage, step: &Step) -> Self {
+        let ranks = step.ranks();
+        let node = |rank| {
+            let index = ranks.iter().position(|ranks| ranks.binary_search(&rank).is_ok());
+            index.map(|index| step.shares[index].node.to_string()).unwrap_or_default()
+        };
+        Self { nodes: usage.spreads.map(|spread| (node(spread.max.1), node(spread.min.1))), usage }
+    }
+}
+
+fn run_on(shares: &[Share]) -> Run {
+    let total = request::total(shares);
+    Run {
+        node_list: request::node_list(shares),
+        nodes: shares.len() as u32,
+        cpus: total.cpus,
+        memory_mb: total.memory_mb,
+        ..Run::default()
+    }
+}
+
+impl JobRecord {
+    pub fn of(job: &Job) -> Self {
+        let (spec, requested) = (&job.spec, job.spec.request.minimum());
+        let streams = spec.batch.as_ref().map(|batch| &batch.streams);
+        let file = |stream: Option<&Stream>| stream.map(Stream::file_name).unwrap_or_default().to_owned();
+        Self {
+            id: job.id,
+            attempt: job.attempt,
+            family: job.family(),
+            array_id: job.array.as_ref().map(|_| job.display_id()).unwrap_or_default(),
+            run: Run {
+                name: spec.name.clone(),
+                // Like Slurm's, the record shows how a job ends while its processes are still going.
+                state: job
+                    .outcome
+                    .map(|outcome| outcome.state)
+                    .filter(|_| job.state == JobState::Completing)
+                    .unwrap_or(job.state),
+                cancelled_by: job.outcome.and_then(|outcome| outcome.by),
+                exit: job.exit,
+                started: job.started,
+                ended: job.ended,
+                submit_line: spec.submit_line.clone(),
+                ..run_on(&job.shares)
+            },
+            uid: spec.owner.uid,
+            gid: spec.owner.gid,
+            user: spec.owner.user.to_string(),
+            group: spec.owner.group.to_string(),
+            account: spec.account.clone(),
+            partition: job.partition_list(),
+            submitted: job.submitted,
+            eligible: job.eligible,
+            time_limit: job.started.map(|_| job.time_limit).or(spec.time_limit),
+            priority: job.priority(),
+            derived_exit: job.derived_exit,
+            requested_nodes: spec.request.min_nodes(),
+            requested_cpus: requested.cpus,
+            requested_memory_mb: requested.memory_mb,
+            constraints: spec.request.constraint(),
+            comment: spec.comment.clone(),
+            launch_error: job.launch_error.clone().unwrap_or_default(),
+            wckey: spec.wckey.clone(),
+            work_dir: spec.work_dir.clone(),
+            input: file(streams.map(|streams| &streams.input)),
+            output: file(streams.map(|streams| &streams.output)),
+            error: file(streams.and_then(|streams| streams.error.as_ref())),
+            steps: Vec::new(),
+        }
+    }
+}
+
+impl StepRecord {
+    pub fn of(step: &Step) -> Self {
+        let outcome = step.outcome();
+        Self {
+            id: step.key.step,
+            run: Run {
+                name: step.spec.name.clone(),
+                state: outcome.state,
+                cancelled_by: outcome.by,
+                exit: step.exit,
+                started: Some(step.started),
+                ended: step.ended,
+                submit_line: step.spec.submit_line.clone(),
+                ..run_on(&step.shares)
+            },
+            tasks: request::task_count(&step.shares),
+            usage: step.usage.as_deref().map(|usage| Box::new(LocatedUsage::new(usage.clone(), step))),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Requests to a node about a step. The node checks that the caller owns it.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::calls;
+use crate::{
+    ids::{JobId, Name, StepId, StepKey},
+    job::Exit,
+    step::WindowSize,
+    subjects::Service,
+    usage::StepUsage,
+};
+
+calls! {
+    ReadOutput: "read" -> Output;
+    WriteInput: "write" -> ();
+    Resize: "resize" -> ();
+    |call| Service::Steps(call.node.clone())
+}
+
+calls! {
+    SampleStep: "sample" -> Sampled;
+    ListProfiles: "list" -> Vec<StepId>;
+    ReadProfile: "read" -> Bytes;
+    RemoveProfile: "remove" -> ();
+    |call| Service::Profiler(call.node.clone())
+}
+
+/// Asks for the next piece of output, and is answered when there is one. The node keeps a piece
+/// until the one after it is asked for, so nothing is lost with a reply.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadOutput {
+    pub node: Name,
+    pub key: StepKey,
+    /// Counts from 0.
+    pub piece: u64,
+}
+
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    pub chunks: Vec<OutputChunk>,
+    /// Muster's own lines for the user's standard error.
+    pub notices: String,
+    /// The ranks that have exited since the piece before.
+    pub exits: Vec<(u32, Exit)>,
+    /// The step has just been told to stop.
+    pub stopping: bool,
+    /// The end of these tasks is journaled, and nothing follows.
+    pub last: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutputChunk {
+    pub rank: u32,
+    pub is_error: bool,
+    pub bytes: Bytes,
+}
+
+/// Answered when every task that reads from the client has taken the bytes. None means the end.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WriteInput {
+    pub node: Name,
+    pub key: StepKey,
+    /// Counts from 0. A piece that is sent twice is written once.
+    pub piece: u64,
+    pub bytes: Bytes,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resize {
+    pub node: Name,
+    pub key: StepKey,
+    pub size: WindowSize,
+}
+
+/// The usage so far of a running step's tasks on one node.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SampleStep {
+    pub node: Name,
+    pub key: StepKey,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Sampled {
+    pub usage: StepUsage,
+    pub pids: Vec<i32>,
+}
+
+/// Where a job's profiles are on a node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProfilesOf {
+    pub job: JobId,
+    pub user: Name,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListProfiles {
+    pub node: Name,
+    pub of: ProfilesOf,
+}
+
+/// The next megabytes of a step's HDF5 file. An empty reply is the end.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadProfile {
+    pub node: Name,
+    pub of: ProfilesOf,
+    pub step: StepId,
+    pub offset: u64,
+}
+
+/// The file of a step that still runs is left alone.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoveProfile {
+    pub node: Name,
+    pub of: ProfilesOf,
+    pub step: StepId,
+}

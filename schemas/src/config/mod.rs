@@ -1,0 +1,142 @@
+//! A cluster's configuration, which is written as `slurm.conf`.
+
+mod entities;
+pub mod keys;
+mod parse;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+pub use parse::{ConfigError, Loader, key_of};
+use serde::{Deserialize, Serialize};
+
+use crate::{ids::Name, resources::Resources, step::Series, time::TimeLimit};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub settings: Settings,
+    pub nodes: Vec<NodeConfig>,
+    pub partitions: Vec<PartitionConfig>,
+}
+
+impl Config {
+    pub fn partition(&self, name: &str) -> Option<&PartitionConfig> {
+        self.partitions.iter().find(|partition| &*partition.name == name)
+    }
+}
+
+/// [`keys::KEYS`] names each of these.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub cluster_name: String,
+    pub default_memory: Option<DefaultMemory>,
+    /// Memory is a resource that jobs use up and are held to.
+    pub count_memory: bool,
+    pub enforce_partition_limits: bool,
+    pub first_job_id: u64,
+    pub job_requeue: bool,
+    pub kill_wait_seconds: u32,
+    pub max_array_size: u32,
+    pub max_job_count: u32,
+    pub max_step_count: u32,
+    pub min_job_age_seconds: u32,
+    pub node_timeout_seconds: u32,
+    pub periods: BTreeMap<Series, u32>,
+    pub profile_default: BTreeSet<Series>,
+    /// Unset: `profile` in the cluster's directory.
+    pub profile_dir: Option<PathBuf>,
+    /// The keys that were given and change nothing, as written.
+    pub inert: BTreeMap<String, String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            cluster_name: "muster".into(),
+            default_memory: None,
+            count_memory: true,
+            enforce_partition_limits: false,
+            first_job_id: 1,
+            job_requeue: true,
+            kill_wait_seconds: 30,
+            max_array_size: crate::limits::ARRAY_INDEX + 1,
+            max_job_count: 10_000_000,
+            max_step_count: 40_000,
+            min_job_age_seconds: 300,
+            node_timeout_seconds: 300,
+            periods: BTreeMap::new(),
+            profile_default: BTreeSet::new(),
+            profile_dir: None,
+            inert: BTreeMap::new(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn task_period(&self) -> u32 {
+        self.periods.get(&Series::Task).copied().unwrap_or(30)
+    }
+}
+
+/// What a job gets when it names no memory, in megabytes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DefaultMemory {
+    PerCpu(u64),
+    PerNode(u64),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeConfig {
+    pub name: Name,
+    pub resources: Resources,
+    pub sockets: u32,
+    pub cores_per_socket: u32,
+    pub threads_per_core: u32,
+    pub labels: Vec<Name>,
+    /// Lighter nodes are used first.
+    pub weight: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum PartitionState {
+    #[default]
+    Up,
+    /// Takes jobs, but starts none.
+    Down,
+    /// Starts what it has, but takes no more.
+    Drain,
+    Inactive,
+}
+
+impl PartitionState {
+    pub const ALL: [Self; 4] = [Self::Up, Self::Down, Self::Drain, Self::Inactive];
+
+    pub fn name(self) -> &'static str {
+        ["UP", "DOWN", "DRAIN", "INACTIVE"][self as usize]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PartitionConfig {
+    pub name: Name,
+    pub nodes: Vec<Name>,
+    pub is_default: bool,
+    pub state: PartitionState,
+    pub max_time: TimeLimit,
+    pub default_time: Option<TimeLimit>,
+    pub min_nodes: u32,
+    pub max_nodes: Option<u32>,
+    pub default_memory: Option<DefaultMemory>,
+}
+
+impl PartitionConfig {
+    pub fn time_limit(&self, asked: Option<TimeLimit>) -> TimeLimit {
+        asked.or(self.default_time).unwrap_or(self.max_time)
+    }
+}

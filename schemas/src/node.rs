@@ -1,0 +1,85 @@
+//! A node as the scheduler knows it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::NodeConfig,
+    ids::{Incarnation, Name},
+    resources::Resources,
+    time::Time,
+};
+
+/// What holds a node's tasks and counts their usage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Containment {
+    CgroupV2,
+    /// Its cgroup has other processes in it or no memory controller, so memory is only sampled.
+    CgroupV2WithoutMemory,
+    CgroupV1,
+    /// No cgroup can be made: a subreaper holds each task, and procfs does the counting.
+    #[default]
+    Procfs,
+}
+
+impl Containment {
+    pub fn limits_memory(self) -> bool {
+        matches!(self, Self::CgroupV2 | Self::CgroupV1)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CgroupV2 => "cgroup v2",
+            Self::CgroupV2WithoutMemory => "cgroup v2 without the memory controller",
+            Self::CgroupV1 => "cgroup v1",
+            Self::Procfs => "procfs",
+        }
+    }
+}
+
+/// What a node says of itself when it registers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inventory {
+    pub incarnation: Incarnation,
+    pub containment: Containment,
+    pub host: String,
+    pub architecture: String,
+    pub system: String,
+    pub booted: Time,
+    pub daemon_started: Time,
+    pub daemon_pid: i32,
+}
+
+/// Changes all the time, so it is reported but never journaled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    pub cpus: f32,
+    pub free_memory_mb: u64,
+}
+
+/// An administrator's decision to keep new jobs off a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Drain {
+    pub reason: String,
+    pub user: Name,
+    pub since: Time,
+}
+
+/// The journaled facts about a node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    /// Unset until it first registers.
+    pub inventory: Option<Inventory>,
+    /// It has been heard from by this scheduler, and lately.
+    pub responding: bool,
+    pub drain: Option<Drain>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeView {
+    pub config: NodeConfig,
+    pub status: NodeStatus,
+    pub allocated: Resources,
+    pub load: Option<Load>,
+}

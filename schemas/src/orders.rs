@@ -1,0 +1,87 @@
+//! What the scheduler and the nodes tell each other. Any of these may be lost or repeated:
+//! a [`Report::State`] settles the difference.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    event::PartEnd,
+    ids::{Incarnation, StepKey},
+    job::WholeJob,
+    node::{Inventory, Load},
+    step::{Series, Step, Stop},
+    usage::HistoryPoint,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    Launch(Box<Launch>),
+    Signal {
+        key: StepKey,
+        signal: i32,
+        reach: Reach,
+    },
+    Stop {
+        key: StepKey,
+        stop: Stop,
+        grace_seconds: u32,
+    },
+    /// Its end is journaled.
+    Forget(StepKey),
+}
+
+/// Which of a task's processes get a signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    /// The one that was launched.
+    Leader,
+    All,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub job: WholeJob,
+    pub step: Step,
+    pub script: Option<Bytes>,
+    /// An encoded [`crate::step::Context`].
+    pub context: Bytes,
+    pub cluster: String,
+    /// The configured size of each of the step's nodes.
+    pub node_cpus: Vec<u32>,
+    pub sampling: Sampling,
+    /// Tasks that use more memory than they were given are killed.
+    pub limit_memory: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Seconds between a task's rows, whether or not they are written. Zero: only the closing one.
+    pub task_period: u32,
+    /// The tables to write, each with its period.
+    pub written: BTreeMap<Series, u32>,
+    pub directory: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Sent on every connection, when the scheduler asks, and as a heartbeat.
+    State {
+        inventory: Inventory,
+        load: Load,
+        running: Vec<StepKey>,
+        ended: Vec<StepKey>,
+    },
+    Ended {
+        incarnation: Incarnation,
+        part: EndedPart,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EndedPart {
+    pub key: StepKey,
+    pub end: PartEnd,
+    pub history: Vec<HistoryPoint>,
+}

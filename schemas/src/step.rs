@@ -1,0 +1,237 @@
+//! A step: one parallel launch inside a job. Its work on one node is a part.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ids::{Digest, Name, StepKey, Token},
+    job::{Exit, JobState, Outcome},
+    request::{NodeRange, Share},
+    text::IndexSet,
+    time::{Time, TimeLimit},
+    usage::StepUsage,
+};
+
+/// What tasks inherit from the command that asked for them. It may hold secrets, so it travels
+/// and is stored apart from the records, and only its owner's tasks see it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    /// `NAME=value` entries, each ended by a NUL byte.
+    pub environment: Bytes,
+    pub umask: Option<u32>,
+    /// Soft resource limits, by the kernel's number for each.
+    pub limits: Vec<(u32, u64)>,
+}
+
+/// Where one of a task's standard streams leads.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    #[default]
+    Null,
+    /// To or from the client that started the step.
+    Client,
+    /// The same, for this task alone; the others get nothing.
+    ClientForTask(u32),
+    /// A file on the node, named by a pattern.
+    File(String),
+}
+
+impl Stream {
+    pub fn file_name(&self) -> &str {
+        match self {
+            Self::File(name) => name,
+            Self::Null => "/dev/null",
+            Self::Client | Self::ClientForTask(_) => "",
+        }
+    }
+}
+
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Streams {
+    pub input: Stream,
+    pub output: Stream,
+    /// Unset: wherever `output` leads.
+    pub error: Option<Stream>,
+    /// Keep what the files already hold.
+    pub append: bool,
+    /// Task 0 gets a terminal of this size, connected to the client.
+    pub terminal: Option<WindowSize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// A kind of table in a profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Series {
+    Task,
+    Energy,
+    Network,
+    Filesystem,
+}
+
+impl Series {
+    pub const ALL: [Self; 4] = [Self::Task, Self::Energy, Self::Network, Self::Filesystem];
+}
+
+/// What is unset here comes from the job, and then from the cluster.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profiling {
+    pub series: Option<BTreeSet<Series>>,
+    /// Seconds between rows. Zero leaves only the closing row.
+    pub periods: Vec<(Series, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Distribution {
+    /// Consecutive ranks share a node.
+    #[default]
+    Block,
+    /// Ranks are dealt to the nodes this many at a time.
+    Plane(u32),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CpuBinding {
+    /// Each task may use all of the step's CPUs.
+    #[default]
+    None,
+    /// Each task gets its own part of them.
+    Split,
+    /// The machine's CPUs for each of a node's tasks in turn.
+    Sets(Vec<IndexSet>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemoryNodes {
+    #[default]
+    Any,
+    /// Those of the task's CPUs.
+    Local,
+    /// The NUMA node numbered as the task is on its node.
+    Rank,
+    /// The NUMA nodes for each of a node's tasks in turn.
+    Sets(Vec<IndexSet>),
+}
+
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binding {
+    pub cpus: CpuBinding,
+    pub report_cpus: bool,
+    pub memory: MemoryNodes,
+    /// Other NUMA nodes may serve when those are full.
+    pub prefer_memory: bool,
+    pub report_memory: bool,
+}
+
+/// The part of its job's allocation that a step asks for. What is unset follows the job.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepRequest {
+    pub tasks: Option<u32>,
+    pub tasks_per_node: Option<u32>,
+    pub nodes: Option<NodeRange>,
+    pub cpus_per_task: Option<u32>,
+    pub memory_per_node_mb: Option<u64>,
+    pub memory_per_cpu_mb: Option<u64>,
+    pub required: Vec<Name>,
+    pub excluded: Vec<Name>,
+    /// Only the CPUs that its tasks need, instead of all the job's on its nodes.
+    pub exact: bool,
+    /// It uses nothing up, and runs beside any other step.
+    pub overlap: bool,
+    /// More tasks than CPUs are allowed.
+    pub overcommit: bool,
+}
+
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepSpec {
+    pub name: String,
+    pub request: StepRequest,
+    pub distribution: Distribution,
+    pub command: Vec<Bytes>,
+    /// Filled in by the scheduler, which stores what it names.
+    pub context: Digest,
+    pub work_dir: String,
+    pub streams: Streams,
+    pub time_limit: TimeLimit,
+    pub binding: Binding,
+    pub profiling: Profiling,
+    pub submit_line: String,
+    /// The host and process of its client.
+    pub client: String,
+}
+
+#[serde_with::apply(
+    Option => #[serde(default, skip_serializing_if = "Option::is_none")],
+)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub key: StepKey,
+    pub spec: Arc<StepSpec>,
+    pub token: Token,
+    /// Memory that is zero here is not set aside: the step shares its job's.
+    pub shares: Vec<Share>,
+    pub started: Time,
+    pub ended: Option<Time>,
+    /// The nodes on which it has not ended yet.
+    pub running_on: BTreeSet<Name>,
+    /// Set when it is told to stop, or a node loses it.
+    pub stop: Option<Stop>,
+    /// The worst among its tasks.
+    pub exit: Exit,
+    pub usage: Option<Box<StepUsage>>,
+}
+
+/// Why and how a step is ended before its tasks exit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stop {
+    pub outcome: Outcome,
+    /// SIGKILL at once, instead of SIGTERM and then SIGKILL after `KillWait`.
+    pub at_once: bool,
+}
+
+impl Step {
+    pub fn outcome(&self) -> Outcome {
+        match self.stop {
+            _ if self.ended.is_none() => JobState::Running.into(),
+            Some(Stop { outcome, .. }) if outcome.state == JobState::NodeFail => outcome,
+            Some(Stop { outcome, .. }) => Outcome { state: JobState::Cancelled, ..outcome },
+            None if self.exit.signal != 0 && self.exit != Exit::OUT_OF_MEMORY => JobState::Cancelled.into(),
+            None => self.exit.job_state().into(),
+        }
+    }
+
+    /// The ranks of the tasks on each node.
+    pub fn ranks(&self) -> Vec<Vec<u32>> {
+        let turn = match self.spec.distribution {
+            Distribution::Block => u32::MAX,
+            Distribution::Plane(size) => size.max(1),
+        };
+        let total = crate::request::task_count(&self.shares);
+        let mut ranks = vec![Vec::new(); self.shares.len()];
+        let mut next = 0;
+        while next < total {
+            for (share, ranks) in self.shares.iter().zip(&mut ranks) {
+                let dealt = turn.min(share.tasks - ranks.len() as u32);
+                ranks.extend(next..next + dealt);
+                next += dealt;
+            }
+        }
+        ranks
+    }
+
+    pub fn cpus_per_task(&self) -> u32 {
+        self.spec.request.cpus_per_task.unwrap_or(1)
+    }
+}
