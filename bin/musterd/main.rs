@@ -22,6 +22,9 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
 /// One of a Muster cluster's daemons. `muster up` starts them.
 #[derive(Parser)]
 #[command(version)]
@@ -33,7 +36,8 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let Arguments { role, dir } = Arguments::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let filter = Targets::new().with_default(Level::INFO).with_target("async_nats", Level::WARN);
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).finish().with(filter).init();
     // A panic in a handler would end one actor and leave its process looking healthy.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

@@ -1,1 +1,11 @@
+//! End-to-end tests: the installed commands, against real daemons, cgroups, HDF5 and DuckDB.
 
+mod cluster;
+mod harness;
+mod identity;
+mod jobs;
+mod mistakes;
+mod profiles;
+mod recovery;
+mod steps;
+mod usage;

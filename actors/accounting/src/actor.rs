@@ -75,6 +75,10 @@ struct Accounting {
 pub async fn start(bus: Bus, dir: &ClusterDir, cluster: &str) -> Result<()> {
     let connection = store::open(&dir.state("accounting.duckdb"))?;
     let journal = Journal::open(&bus).await?;
+    // In a new cluster, the scheduler makes it.
+    while !journal.exists().await {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
     let (reader, sequence) = (Arc::new(Mutex::new(connection.try_clone()?)), store::sequence(&connection)?);
     let follower =
         Arc::new(Mutex::new(Follower { bus: bus.clone(), journal, writer: Writer::new(connection)?, sequence }));

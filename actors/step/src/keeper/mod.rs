@@ -186,7 +186,7 @@ impl Keeper {
             }
             ToKeeper::Signal(key, signal, reach) => self.with_part(key, |part, _| _ = part.signal(signal, reach)),
             ToKeeper::OverMemory(key) => self.with_part(key, Part::kill_for_memory),
-            ToKeeper::Warn(key, text) => self.with_part(key, |part, tools| part.notify("warning", &text, tools)),
+            ToKeeper::Warn(key, text) => self.with_part(key, |part, tools| part.warn(text, tools)),
             ToKeeper::Read(key, piece) => self.with_part(key, |part, tools| part.stdio.request_output(piece, tools)),
             ToKeeper::Write(key, piece, bytes) => {
                 self.with_part(key, |part, tools| part.stdio.offer_input(piece, bytes, tools))

@@ -48,6 +48,7 @@ pub struct Part {
     notice_file: Option<(Identity, String)>,
     /// The children that are writing such a message.
     scribes: Vec<i32>,
+    late_warnings: Vec<String>,
     launch_error: Option<String>,
     is_stopping: bool,
     /// The samples showed it over its limit.
@@ -69,6 +70,7 @@ impl Part {
             stdio: Stdio::new(key),
             notice_file: None,
             scribes: Vec::new(),
+            late_warnings: Vec::new(),
             launch_error: None,
             is_stopping: false,
             over_memory: false,
@@ -174,7 +176,15 @@ impl Part {
         self.signal(SIGKILL, Reach::All);
     }
 
-    pub fn notify(&mut self, level: &str, text: &str, tools: &mut Tools) {
+    pub fn warn(&mut self, text: String, tools: &mut Tools) {
+        // A script that has only just been launched may not have made its output file yet.
+        match self.phase {
+            Phase::Running if self.notice_file.is_some() => self.late_warnings.push(text),
+            _ => self.notify("warning", &text, tools),
+        }
+    }
+
+    fn notify(&mut self, level: &str, text: &str, tools: &mut Tools) {
         let line = notice_line(level, text);
         let Some((identity, path)) = &self.notice_file else { return self.stdio.notify(line) };
         if let Ok(pid) = tools.forker.append(identity, path, &line, SCRIBE_PATIENCE) {
@@ -227,6 +237,7 @@ impl Part {
         if matches!(self.phase, Phase::Running) && self.tasks.iter().all(Task::has_exited) {
             self.phase = Phase::Clearing(Duration::from_millis(1));
             self.report_memory_kills(tools);
+            std::mem::take(&mut self.late_warnings).into_iter().for_each(|text| self.warn(text, tools));
         }
         if let Phase::Clearing(pause) = self.phase {
             if self.signal(SIGKILL, Reach::All) || !self.scribes.is_empty() {

@@ -1,0 +1,275 @@
+//! Random histories through the real core, with nodes that do as they are told and a virtual clock.
+
+use std::{collections::HashSet, path::Path};
+
+use muster_scheduler::{core::Core, state::State};
+use muster_schemas::{
+    api::scheduler::{Action, Control, Filter, StartStep, Submit},
+    codec,
+    config::Loader,
+    event::{Event, PartEnd},
+    ids::{Incarnation, JobId, Name, Selector, StepId, StepKey, Token, Uid},
+    job::{ArraySpec, Batch, Exit, JobSpec, JobState, Owner},
+    node::{Inventory, Load},
+    orders::{EndedPart, Order, Report},
+    request::{self, Chunk, NodeRange, Request},
+    resources::Resources,
+    step::{StepRequest, StepSpec},
+    text::IndexSet,
+    time::{Time, TimeLimit},
+};
+use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
+
+const CONFIG: &str = "MinJobAge=100\nNodeName=n[0-1] CPUs=4 RealMemory=400\nNodeName=n2 CPUs=8 RealMemory=200\n\
+                      PartitionName=main Nodes=ALL Default=YES\nPartitionName=side Nodes=n[1-2]";
+
+#[derive(Clone, Debug)]
+enum Happening {
+    Submit {
+        request: Request,
+        tasks: Option<(u32, Option<u32>)>,
+        waits_for: Option<(&'static str, u64)>,
+        side: bool,
+    },
+    Step {
+        job: u64,
+        tasks: u32,
+        exact: bool,
+    },
+    Act {
+        job: u64,
+        task: Option<u32>,
+        action: Action,
+    },
+    PartExits {
+        which: usize,
+        code: u8,
+    },
+    KeeperDies(usize),
+    TimePasses(u64),
+    /// The scheduler comes back from a snapshot.
+    Restart,
+}
+
+fn requests() -> impl Strategy<Value = Request> {
+    let chunk =
+        (option::of(1..7u32), option::of((1..3u32, 0..2u32)), option::weighted(0.2, 1..3u32), 1..3u64, 1..120u64)
+            .prop_map(|(copies, nodes, copies_per_node, cpus, memory)| {
+                let nodes = nodes.map(|(min, more)| NodeRange { min, max: min + more });
+                Chunk { copies, copies_per_node, nodes, each: Resources::new(cpus, memory), ..Chunk::default() }
+            });
+    let node = || option::weighted(0.2, (0..3).prop_map(|number| Name::from(format!("n{number}"))));
+    (vec(chunk, 1..3), node(), node(), prop::bool::weighted(0.1)).prop_map(|(chunks, required, excluded, exclusive)| {
+        Request {
+            chunks,
+            required: required.into_iter().collect(),
+            excluded: excluded.into_iter().collect(),
+            exclusive,
+            all_memory: false,
+        }
+    })
+}
+
+fn happenings() -> impl Strategy<Value = Happening> {
+    let kinds = prop::sample::select(&["after", "afterany", "afterok", "afternotok", "singleton,after"][..]);
+    let actions = prop::sample::select(vec![
+        Action::Cancel,
+        Action::Hold { by_user: true },
+        Action::Release,
+        Action::Requeue { hold: false },
+    ]);
+    prop_oneof![
+        6 => (requests(), option::weighted(0.3, (0..5u32, option::of(1..3u32))), option::weighted(0.3, (kinds, 1..12u64)), any::<bool>())
+            .prop_map(|(request, tasks, waits_for, side)| Happening::Submit { request, tasks, waits_for, side }),
+        3 => (1..12u64, 1..4u32, any::<bool>()).prop_map(|(job, tasks, exact)| Happening::Step { job, tasks, exact }),
+        3 => (1..12u64, option::of(0..5u32), actions).prop_map(|(job, task, action)| Happening::Act { job, task, action }),
+        6 => (any::<usize>(), 0..2u8).prop_map(|(which, code)| Happening::PartExits { which, code }),
+        1 => (0..3usize).prop_map(Happening::KeeperDies),
+        1 => (0..200u64).prop_map(Happening::TimePasses),
+        1 => Just(Happening::Restart),
+    ]
+}
+
+struct World {
+    core: Core,
+    journal: Vec<Event>,
+    incarnations: [u64; 3],
+    running: Vec<(Name, StepKey)>,
+    ever_launched: HashSet<(Name, StepKey)>,
+    /// Each attempt of each job or array task that has started.
+    ever_started: HashSet<(JobId, Option<u32>, u32)>,
+    tokens: u64,
+}
+
+impl World {
+    fn new() -> Self {
+        let read = |path: &Path| Ok(if path.ends_with("slurm.conf") { CONFIG.into() } else { Vec::new() });
+        let mut core = Core::new(State::default(), Time::from_seconds(1), Uid::ROOT, "/".into());
+        core.configure(Uid::ROOT, Loader::new(read).load(Path::new("/slurm.conf")).unwrap()).unwrap();
+        let (journal, running, ever_launched, ever_started) = Default::default();
+        let mut world = Self { core, journal, incarnations: [0; 3], running, ever_launched, ever_started, tokens: 0 };
+        (0..3).for_each(|node| world.report(node));
+        world
+    }
+
+    fn report(&mut self, node: usize) {
+        let name = Name::from(format!("n{node}"));
+        let inventory = Inventory { incarnation: Incarnation(self.incarnations[node]), ..Inventory::default() };
+        let running = self.running.iter().filter(|(on, _)| *on == name).map(|(_, key)| *key).collect();
+        self.core.report(&name, Report::State { inventory, load: Load::default(), running, ended: Vec::new() });
+    }
+
+    fn end_part(&mut self, which: usize, code: u8) {
+        let (node, key) = self.running.remove(which);
+        let incarnation = Incarnation(self.incarnations[node[1..].parse::<usize>().unwrap()]);
+        let end = PartEnd { exit: Exit::code(code), ..PartEnd::default() };
+        self.core.report(&node, Report::Ended { incarnation, part: EndedPart { key, end, history: Vec::new() } });
+    }
+
+    /// Refusals are part of the test: they must change nothing.
+    fn happen(&mut self, happening: Happening) {
+        self.tokens += 1;
+        let token = Token(self.tokens);
+        match happening {
+            Happening::Submit { request, tasks, waits_for, side } => {
+                let spec = JobSpec {
+                    request,
+                    partitions: if side { vec!["side".into(), "main".into()] } else { Vec::new() },
+                    array: tasks.map(|(last, throttle)| ArraySpec { tasks: (0..=last).collect(), throttle }),
+                    batch: Some(Batch::default()),
+                    time_limit: Some(TimeLimit::Seconds(300)),
+                    cancel_if_hopeless: true,
+                    ..JobSpec::default()
+                };
+                let dependency =
+                    waits_for.map(|(kind, job)| format!("{kind}:{job}").parse().unwrap()).unwrap_or_default();
+                let script = vec![(self.tokens % 3) as u8].into();
+                let submitted =
+                    self.core.submit(Owner::default(), Submit { token, spec, script, dependency, ..Submit::default() });
+                if let Some(job) = submitted.ok().filter(|job| job.warning.is_some()) {
+                    self.core.control(Uid::ROOT, Control::of(job.job, Action::Cancel));
+                }
+            }
+            Happening::Step { job, tasks, exact } => {
+                let request = StepRequest { tasks: Some(tasks), exact, ..StepRequest::default() };
+                let _ = self.core.start_step(
+                    Uid::ROOT,
+                    &StartStep {
+                        job: JobId(job),
+                        token,
+                        spec: StepSpec { request, ..StepSpec::default() },
+                        ..StartStep::default()
+                    },
+                );
+            }
+            Happening::Act { job, task, action } => {
+                self.core.control(
+                    Uid::ROOT,
+                    Control::of(Selector { job: JobId(job), tasks: task.map(IndexSet::one), step: None }, action),
+                );
+            }
+            Happening::PartExits { which, code } if !self.running.is_empty() => {
+                self.end_part(which % self.running.len(), code)
+            }
+            Happening::PartExits { .. } => {}
+            Happening::KeeperDies(node) => {
+                self.incarnations[node] += 1;
+                self.running.retain(|(on, _)| **on != format!("n{node}"));
+                self.report(node);
+            }
+            Happening::TimePasses(seconds) => {
+                self.core.now = self.core.now.plus_seconds(seconds);
+                self.core.forget_old_jobs();
+            }
+            Happening::Restart => {
+                let mut state: State = codec::decode(&codec::encode(&self.core.state)).unwrap();
+                state.rebuild_index();
+                self.core = Core::new(state, self.core.now, Uid::ROOT, "/".into());
+                (0..3).for_each(|node| self.report(node));
+            }
+        }
+    }
+
+    fn commit(&mut self) {
+        self.core.run_timers();
+        self.core.schedule();
+        let (batch, orders) = self.core.take_batch();
+        self.journal.extend(codec::decode::<Vec<Event>>(&codec::encode(&batch.events)).unwrap());
+        for dispatch in orders {
+            if let Order::Launch(launch) = codec::decode(&dispatch.order).unwrap() {
+                let (job, part) = (&launch.job.0, (dispatch.node, launch.step.key));
+                assert!(self.ever_launched.insert(part.clone()), "{part:?} was launched twice");
+                let attempt = (job.family(), job.array_task().map(|(_, task)| task), job.attempt);
+                assert!(part.1.step != StepId::Batch || self.ever_started.insert(attempt), "{attempt:?} ran twice");
+                self.running.push(part);
+            }
+        }
+        check(&self.core.state);
+    }
+}
+
+/// The shares fit in `room`, and no CPU is in two of them.
+fn check_shares<'a>(
+    shares: impl Iterator<Item = &'a request::Share> + Clone,
+    room: &Resources,
+    may_use: impl Fn(u32) -> bool,
+) {
+    assert!(shares.clone().map(|share| &share.resources).sum::<Resources>().fits_in(room));
+    let mut given = HashSet::new();
+    for share in shares {
+        assert_eq!(u64::from(share.cpu_ids.len()), share.resources.cpus);
+        assert!(share.cpu_ids.iter().all(|cpu| may_use(cpu) && given.insert(cpu)));
+    }
+}
+
+fn check(state: &State) {
+    assert_eq!(state.index, state.fresh_index());
+    assert_eq!(state.blobs.len(), state.index.blob_users.len());
+    let holding = || state.jobs.values().filter(|job| job.state.holds_resources());
+    for node in &state.config.nodes {
+        let shares = holding().flat_map(|job| &job.shares).filter(|share| share.node == node.name);
+        check_shares(shares, &node.resources, |cpu| u64::from(cpu) < node.resources.cpus);
+    }
+    for job in holding() {
+        let (request, has) = (&job.spec.request, |node: &Name| job.shares.iter().any(|share| share.node == *node));
+        assert!(request.required.iter().all(has) && !request.excluded.iter().any(has));
+        assert!(job.resources().cpus >= request.minimum().cpus && job.node_count() >= request.min_nodes());
+        assert!(job.throttle().is_none_or(|most| state.index.arrays[&job.family()].running <= most));
+        for own in &job.shares {
+            let steps: Vec<_> = state.running_steps(job.id).filter(|step| step.key.step != StepId::Batch).collect();
+            check_shares(
+                steps.iter().flat_map(|step| &step.shares).filter(|share| share.node == own.node),
+                &own.resources,
+                |cpu| own.cpu_ids.contains(cpu),
+            );
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 300, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn nothing_is_given_twice_or_leaked_every_job_ends_and_replay_agrees(history in vec(happenings(), 0..60)) {
+        let mut world = World::new();
+        for happening in history {
+            world.happen(happening);
+            world.commit();
+        }
+        let filter = Filter { states: vec![JobState::Pending, JobState::Completing], ..Filter::default() };
+        world.core.control(Uid::ROOT, Control { filter, action: Action::Release });
+        world.commit();
+        while !world.running.is_empty() {
+            world.end_part(0, 0);
+            world.commit();
+        }
+        let state = &world.core.state;
+        let stuck: Vec<_> = state.jobs.values().filter(|job| !job.state.is_final()).collect();
+        prop_assert!(stuck.is_empty(), "{stuck:#?}");
+        prop_assert!(state.index.nodes.iter().all(|node| node.allocated == Resources::default() && node.parts.is_empty()));
+
+        let mut replayed = State::default();
+        world.journal.iter().for_each(|event| replayed.apply(event));
+        prop_assert_eq!((&replayed.jobs, &replayed.steps, &replayed.blobs), (&state.jobs, &state.steps, &state.blobs));
+    }
+}
