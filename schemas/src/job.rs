@@ -34,6 +34,8 @@ pub struct JobSpec {
     pub nice: i32,
     /// Unset: the job is an allocation, which its client fills with steps and gives back.
     pub batch: Option<Batch>,
+    /// The allocation is made for its first step, which takes all of it, and ends with that step.
+    pub for_one_step: bool,
     pub array: Option<ArraySpec>,
     pub work_dir: String,
     pub submit_dir: String,
@@ -319,6 +321,11 @@ impl Job {
             (true, None) => format!("{}_[{}]", part.array, part.tasks),
             (true, Some(throttle)) => format!("{}_[{}%{throttle}]", part.array, part.tasks),
         }
+    }
+
+    /// Whether the job ends when this step does.
+    pub fn ends_with(&self, step: StepId) -> bool {
+        step == StepId::Batch || (self.spec.for_one_step && step == StepId::Number(0))
     }
 
     pub fn throttle(&self) -> Option<u32> {

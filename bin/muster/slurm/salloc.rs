@@ -44,8 +44,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit = options.to_submit(if options.no_shell { "no-shell" } else { "interactive" }.into(), submit_line)?;
 
     let mut client = locate::connect()?;
-    let awaited = allocation::acquire(&mut client, "salloc", "Job submit/allocate failed", &options, submit)?;
-    let job = awaited.job.0.id;
+    let job = allocation::submit(&mut client, "salloc", submit)?;
+    let awaited = allocation::await_start(&mut client, "salloc", &options, job)?;
     if !options.quiet {
         say!(
             "salloc: Granted job allocation {job}\nsalloc: Nodes {} are ready for job",

@@ -92,7 +92,7 @@ impl Core {
             if !history.is_empty() {
                 self.histories.push(PartHistory { key, node: node.clone(), points: history });
             }
-            // Steps do not outlive their script.
+            // Steps do not outlive their job's script or main step.
             if self.state.jobs[&key.job].state == JobState::Completing {
                 self.stop_steps(key.job, Stop { outcome: JobState::Cancelled.into(), at_once: false });
             }

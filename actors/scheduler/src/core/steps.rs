@@ -41,9 +41,12 @@ impl Core {
         }
         let most = self.state.config.settings.max_step_count as usize;
         Refusal::check_limit("The job's number of steps", job.steps_started as usize + 1, most)?;
-        let shares = policy::steps::place(&self.state, job, &call.spec.request)?;
         let key = StepKey { job: job.id, attempt: job.attempt, step: StepId::Number(job.steps_started) };
         let mut spec = call.spec.clone();
+        if job.ends_with(key.step) {
+            spec.request = policy::steps::whole_allocation(job, &spec.request);
+        }
+        let shares = policy::steps::place(&self.state, job, &spec.request)?;
         spec.context = self.store(&call.context);
         self.record(Change::StepStarted { key, token: call.token, spec: spec.into(), shares });
         self.launch(key, None);

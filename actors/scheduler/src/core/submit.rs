@@ -46,6 +46,7 @@ impl Core {
             spec.account = "root".into();
         }
         spec.owner = owner;
+        spec.for_one_step &= spec.batch.is_none();
         self.check_array(&spec)?;
         self.check_profiling(&spec.profiling)?;
         self.check_dependency(&dependency, None)?;

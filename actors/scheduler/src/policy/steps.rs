@@ -3,7 +3,13 @@
 use std::collections::HashMap;
 
 use muster_schemas::{
-    api::Refusal, ids::StepId, job::Job, limits, request::Share, resources::Resources, step::StepRequest,
+    api::Refusal,
+    ids::StepId,
+    job::Job,
+    limits,
+    request::{self, Share},
+    resources::Resources,
+    step::StepRequest,
 };
 
 use super::choose::{self, Need};
@@ -32,6 +38,13 @@ pub fn place(state: &State, job: &Job, request: &StepRequest) -> Result<Vec<Shar
         None if (Fitter { count_memory: false, ..fitter }).fit(&whole).is_some() => Refusal::TooMuchMemory,
         None => Refusal::TooManyCpus,
     })
+}
+
+/// The request of the step for which the job was made: the job has met the rest already.
+pub fn whole_allocation(job: &Job, asked: &StepRequest) -> StepRequest {
+    let &StepRequest { tasks_per_node, cpus_per_task, overcommit, .. } = asked;
+    let (tasks, exact) = (Some(request::task_count(&job.shares)), cpus_per_task.is_some());
+    StepRequest { tasks, tasks_per_node, cpus_per_task, overcommit, exact, ..StepRequest::default() }
 }
 
 fn need(job: &Job, request: &StepRequest) -> Result<Need, Refusal> {

@@ -80,23 +80,22 @@ impl State {
         self.index.enter_step(step, false);
         self.release_blobs(blobs);
         self.touched.steps.insert(key);
-        match key.step {
-            StepId::Batch => self.change_job(key.job, at, |job| end_script(job, end, ended)),
-            StepId::Number(_) if self.jobs[&key.job].derived_exit < exit => {
-                self.change_job(key.job, at, |job| job.derived_exit = exit);
-            }
-            StepId::Number(_) => {}
+        if key.step != StepId::Batch && self.jobs[&key.job].derived_exit < exit {
+            self.change_job(key.job, at, |job| job.derived_exit = exit);
+        }
+        if self.jobs[&key.job].ends_with(key.step) {
+            self.change_job(key.job, at, |job| end_main_step(job, exit, end, ended));
         }
         self.finish_if_done(ended, key.job);
     }
 }
 
-fn end_script(job: &mut Job, end: &PartEnd, ended: Time) {
+fn end_main_step(job: &mut Job, exit: Exit, end: &PartEnd, ended: Time) {
     let timed_out = job.outcome.is_some_and(|outcome| outcome.state == JobState::Timeout);
     let was_in_time = timed_out && end.at.is_some() && job.deadline().is_some_and(|deadline| ended < deadline);
     if job.outcome.is_none() || was_in_time {
-        let step_ran_out = !end.exit.is_success() && job.derived_exit == Exit::OUT_OF_MEMORY;
-        job.exit = if step_ran_out { Exit::OUT_OF_MEMORY } else { end.exit };
+        let step_ran_out = !exit.is_success() && job.derived_exit == Exit::OUT_OF_MEMORY;
+        job.exit = if step_ran_out { Exit::OUT_OF_MEMORY } else { exit };
         job.outcome = Some(job.exit.job_state().into());
     }
     job.state = JobState::Completing;

@@ -22,7 +22,7 @@ use muster_schemas::{
         scheduler::{Abandon, AwaitJob, StartStep, Until},
     },
     ids::JobId,
-    job::{Exit, Job},
+    job::Exit,
     request,
     step::{Step, StepRequest, StepSpec, Stream, Streams},
     text::{digits, pattern},
@@ -55,24 +55,24 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     };
 
     let mut client = locate::connect()?;
-    let exit = match options.job {
+    match options.job {
         Some(job) => {
             (start.job, start.spec.time_limit) = (job, options.time_limit.unwrap_or_default());
             client.leave_will(Some(&Abandon { token: start.token }));
-            let exit = run_step(&mut client, &options, start)?;
-            client.leave_will(None::<&Abandon>);
-            exit
         }
         None => {
             let mut submit = options.to_submit(name, submit_line)?;
-            submit.token = start.token;
-            let job = allocation::acquire(&mut client, "srun", "Unable to allocate resources", &options, submit)?.job.0;
-            fill_allocation(&mut start, &job);
-            let result = run_step(&mut client, &options, start);
-            allocation::release(&mut client, job.id, *result.as_ref().unwrap_or(&Exit::code(1)))?;
-            result?
+            (submit.token, submit.spec.for_one_step) = (start.token, true);
+            start.job = allocation::submit(&mut client, "srun", submit)?;
         }
-    };
+    }
+    let job = start.job;
+    let result = run_step(&mut client, &options, start);
+    if result.is_err() && options.job.is_none() {
+        allocation::release(&mut client, job, Exit::code(1))?;
+    }
+    let exit = result?;
+    client.leave_will(None::<&Abandon>);
     Ok(if exit == Exit::OUT_OF_MEMORY { 1 } else { exit.status() })
 }
 
@@ -119,22 +119,6 @@ fn step_request(options: &Options) -> StepRequest {
         overlap: options.overlap,
         overcommit: options.overcommit,
     }
-}
-
-/// The job was made for this step, which so takes all of it.
-fn fill_allocation(start: &mut StartStep, job: &Job) {
-    let asked = &start.spec.request;
-    let exact = asked.cpus_per_task.is_some() && job.spec.request.exclusive;
-    let (tasks_per_node, cpus_per_task, overcommit) = (asked.tasks_per_node, asked.cpus_per_task, asked.overcommit);
-    start.job = job.id;
-    start.spec.request = StepRequest {
-        tasks: Some(request::task_count(&job.shares)),
-        tasks_per_node,
-        cpus_per_task,
-        overcommit,
-        exact,
-        ..StepRequest::default()
-    };
 }
 
 /// A file that all tasks share is written here, by [`Printer`]; others by the tasks themselves.
@@ -185,6 +169,10 @@ fn run_step(client: &mut Client, options: &Options, start: StartStep) -> Result<
 fn start_step(client: &mut Client, options: &Options, mut start: StartStep) -> Result<Step> {
     start.immediate = true;
     let mut answer = client.wait(&start);
+    if options.job.is_none() && matches!(answer, Err(CallError::Refused(Refusal::NotStarted | Refusal::AlreadyEnded))) {
+        allocation::await_start(client, "srun", options, start.job)?;
+        answer = client.wait(&start);
+    }
     if matches!(answer, Err(CallError::Refused(Refusal::Busy))) && options.immediate != Some(0) {
         start.immediate = false;
         let deadline = options.immediate.map(|seconds| Instant::now() + Duration::from_secs(seconds));

@@ -8,7 +8,7 @@ use muster_bus::client::{CallError, Client};
 use muster_schemas::{
     api::{
         Refusal,
-        scheduler::{Abandon, AwaitJob, Awaited, Release, Submit, Until},
+        scheduler::{Abandon, Action, AwaitJob, Awaited, Control, Release, Submit, Until},
     },
     ids::JobId,
     job::{Exit, JobState},
@@ -16,18 +16,20 @@ use muster_schemas::{
 
 use super::{Options, accepted};
 
-/// Submits the job and waits for it to start. If this process dies, the gateway cancels the job.
-pub fn acquire(
-    client: &mut Client,
-    command: &str,
-    failed: &str,
-    options: &Options,
-    mut submit: Submit,
-) -> Result<Awaited> {
+/// If this process dies, the gateway cancels the job.
+pub fn submit(client: &mut Client, command: &str, mut submit: Submit) -> Result<JobId> {
     // Nobody should wait at a terminal for what can never happen.
     submit.spec.cancel_if_hopeless = true;
     client.leave_will(Some(&Abandon { token: submit.token }));
-    let job = accepted(command, failed, client.call(&submit))?;
+    accepted(command, refusal_opening(command), client.call(&submit))
+}
+
+fn refusal_opening(command: &str) -> &'static str {
+    if command == "srun" { "Unable to allocate resources" } else { "Job submit/allocate failed" }
+}
+
+pub fn await_start(client: &mut Client, command: &str, options: &Options, job: JobId) -> Result<Awaited> {
+    let failed = refusal_opening(command);
     let tell = |text: &str| {
         if !options.quiet {
             say!("{command}: {text}");
@@ -44,7 +46,7 @@ pub fn acquire(
         awaited = match client.call_until(&AwaitJob { job, until: Until::Started }, deadline) {
             Ok(Some(awaited)) => awaited,
             Ok(None) => {
-                client.wait(&Abandon { token: submit.token })?;
+                client.wait(&Control::of(job, Action::Cancel))?;
                 bail!("{failed}: {}", Refusal::Busy);
             }
             Err(problem) => bail!("{failed}: {problem}"),

@@ -190,6 +190,7 @@ impl Options {
             time_limit: self.time_limit,
             nice: self.nice,
             batch: None,
+            for_one_step: false,
             array: self.array.clone(),
             work_dir: self.work_dir()?,
             submit_dir: current_dir()?,
