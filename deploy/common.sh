@@ -75,7 +75,7 @@ duckdb_from_makers() {
 
 set_up() {
     command -v cargo >/dev/null || die "cargo is not on PATH: install Rust first"
-    need_packages build-essential pkg-config libhdf5-dev ca-certificates curl unzip "$@"
+    need_packages build-essential pkg-config libhdf5-dev ca-certificates curl unzip
     mkdir -p "$cache"
     local work duckdb=$cache/duckdb-$DUCKDB_VERSION
     work=$(mktemp -d "$cache/download.XXXXXX")

@@ -33,7 +33,9 @@ pub fn exit_code(command: &str, result: anyhow::Result<u8>) -> ExitCode {
             }
             (_, Some(error)) if error.kind() == io::ErrorKind::BrokenPipe => BROKEN_PIPE,
             _ => {
-                format!("{problem:#}").lines().for_each(|line| say!("{command}: error: {line}"));
+                muster_schemas::text::without_error_numbers(&format!("{problem:#}"))
+                    .lines()
+                    .for_each(|line| say!("{command}: error: {line}"));
                 1
             }
         }

@@ -1,6 +1,6 @@
 //! Which cluster a command talks to, and how.
 
-use std::{env, path::PathBuf};
+use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use muster_bus::client::{Client, Transport};
@@ -41,7 +41,9 @@ pub fn connect_to(dir: &ClusterDir) -> Result<Client> {
         "nats" => Transport::Direct,
         other => bail!("MUSTER_TRANSPORT is \"{other}\"; it can be gateway or nats"),
     };
-    Ok(Client::connect(dir, transport)?)
+    // Inside a job there is certainly a cluster, and the script must outlast its outage.
+    let grace = Duration::from_secs(if variable(directory::VARIABLE).is_some() { 600 } else { 3 });
+    Ok(Client::connect(dir, transport, grace)?)
 }
 
 pub fn connect() -> Result<Client> {

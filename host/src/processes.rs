@@ -7,6 +7,7 @@ use std::{
 };
 
 use muster_schemas::local::Probe;
+use procfs::{FromRead, process::Stat};
 
 /// A small file of the kernel's, in one read: `fs::read` asks for its size and reads twice.
 pub fn read_small(path: impl AsRef<Path>) -> Option<String> {
@@ -55,4 +56,13 @@ pub fn descendants(pid: i32) -> Vec<i32> {
 pub fn bytes_moved(pid: i32) -> (u64, u64) {
     let text = read_small(format!("/proc/{pid}/io")).unwrap_or_default();
     (keyed(&text, "rchar:").unwrap_or(0), keyed(&text, "wchar:").unwrap_or(0))
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    Stat::from_read(read_small(format!("/proc/{pid}/stat"))?.as_bytes()).ok()
+}
+
+/// In ticks since boot. Nothing, if it has ended.
+pub fn start_time(pid: i32) -> Option<u64> {
+    stat(pid).filter(|stat| stat.state != 'Z').map(|stat| stat.starttime)
 }

@@ -95,6 +95,12 @@ impl Variables {
             if chunk.copies.or(chunk.copies_per_node).is_some() {
                 all.set_tasks(request::task_count(&job.shares));
             }
+            if spec.request.exclusive && chunk.copies.or(chunk.copies_per_node).is_none() {
+                all.set(
+                    "SLURM_TASKS_PER_NODE",
+                    repeats(job.shares.iter().map(|share| share.resources.cpus / chunk.cpus_per_copy())),
+                );
+            }
             all.set_some("SLURM_NTASKS_PER_NODE", chunk.copies_per_node);
             if spec.cpus_per_task_given {
                 all.set_cpus_per_task(chunk.cpus_per_copy());
@@ -154,6 +160,7 @@ impl Variables {
             ("SLURM_STEP_NUM_NODES", step.shares.len().to_string()),
             ("SLURM_STEP_NUM_TASKS", tasks.to_string()),
             ("SLURM_STEP_TASKS_PER_NODE", tasks_per_node(&step.shares)),
+            ("SLURM_SRUN_COMM_HOST", "127.0.0.1".into()),
             ("SLURM_LAUNCH_NODE_IPADDR", "127.0.0.1".into()),
         ]);
     }

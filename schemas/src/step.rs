@@ -153,6 +153,13 @@ pub struct StepRequest {
     pub overcommit: bool,
 }
 
+impl StepRequest {
+    /// Only then is memory set aside for it. Otherwise it has its job's limit, and never waits for memory.
+    pub fn names_memory(&self) -> bool {
+        self.memory_per_node_mb.or(self.memory_per_cpu_mb).is_some_and(|megabytes| megabytes > 0)
+    }
+}
+
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepSpec {
@@ -180,7 +187,6 @@ pub struct Step {
     pub key: StepKey,
     pub spec: Arc<StepSpec>,
     pub token: Token,
-    /// Memory that is zero here is not set aside: the step shares its job's.
     pub shares: Vec<Share>,
     pub started: Time,
     pub ended: Option<Time>,

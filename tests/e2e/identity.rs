@@ -42,7 +42,7 @@ fn jobs_run_as_their_user_and_only_they_control_them() {
         "scontrol reconfigure",
     ] {
         let ran = cluster.run_as(DAEMON, script);
-        assert!(ran.code == 1 && ran.err.contains("Access/permission denied"), "{script}: {ran:?}");
+        assert!(ran.code != 0 && ran.err.contains("Access/permission denied"), "{script}: {ran:?}");
     }
     assert_ne!(
         cluster

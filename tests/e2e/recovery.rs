@@ -129,3 +129,30 @@ fn a_damaged_or_missing_journal_stops_start_up() {
     assert!(cluster.pids("scheduler").is_empty());
     cluster.fails("rm -r cluster/state/journal; muster up cluster", "the journal is gone");
 }
+
+#[test]
+fn an_allocation_ends_with_its_client_even_across_a_gateway_restart() {
+    let cluster = Cluster::start();
+    let [with, after] =
+        ["exec srun sleep 300", "exec salloc sh -c 'exec >/dev/null 2>&1; while kill -0 $PPID; do sleep 0.1; done'"]
+            .map(|script| cluster.spawn(script));
+    cluster.await_output("squeue -h -t R | wc -l", "2");
+    cluster.kill(&["supervisor", "gateway"]);
+    drop(with);
+    cluster.ok("muster up cluster");
+    cluster.await_output("squeue -h -o %j", "interactive");
+    drop(after);
+    cluster.drain();
+}
+
+#[test]
+fn a_command_inside_a_job_waits_for_the_gateway() {
+    let cluster = Cluster::start();
+    cluster.ok(&format!("sbatch --wrap '{GATE}; echo asking; srun echo ran'"));
+    cluster.kill(&["supervisor", "gateway"]);
+    cluster.write("go", "");
+    cluster.await_file("slurm-1.out");
+    cluster.fails("squeue", "gateway is down");
+    cluster.ok("muster up cluster");
+    cluster.await_output("cat slurm-1.out", "asking\nran");
+}

@@ -26,7 +26,7 @@ pub fn number(text: &str) -> f64 {
 fn figure(cluster: &Cluster, options: &str, program: &str, field: &str) -> f64 {
     cluster.write("program.py", format!("import os, time\nprint(os.environ['SLURM_JOB_ID'], flush=True)\n{program}\n"));
     let job = cluster.ok(&format!("srun {options} python3 program.py"));
-    number(cluster.sacct(&format!("{job}.0"), field).lines().last().unwrap())
+    number(&cluster.sacct(&format!("{job}.0"), field))
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn a_job_shorter_than_one_interval_has_real_figures() {
         cluster.ok("srun -N2 sh -c 'dd if=/dev/zero of=/dev/null bs=$((10 + 20 * SLURM_PROCID))M count=2'");
         let row = cluster
             .sacct("1.0", "MaxRSS,MaxDiskRead,MaxDiskWrite,AveDiskWrite,MaxRSSNode,MaxRSSTask,MaxDiskReadNode,NTasks");
-        let fields: Vec<&str> = row.lines().last().unwrap().split('|').collect();
+        let fields: Vec<&str> = row.split('|').collect();
         for (field, megabytes) in fields.iter().zip([30.0, 60.0, 60.0, 40.0]) {
             assert!((megabytes..megabytes + 5.0).contains(&(number(field) / MIB)), "{row}");
         }

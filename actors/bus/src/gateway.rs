@@ -16,7 +16,8 @@ use crate::{
     Bus,
     frames::{self, MAX_CLIENT_FRAME},
     identity::Authority,
-    relay::{Relay, ToClient},
+    relay::{Office, Relay, ToClient},
+    wills::Wills,
 };
 use muster_host::files;
 
@@ -24,7 +25,11 @@ pub async fn run(dir: &ClusterDir) -> Result<()> {
     let authority = Authority::load(dir)?;
     let credential = authority.for_daemon(&Role::Gateway)?;
     let bus = Bus::connect(&credential).await?;
-    let relay = Relay::start(bus.client, &credential.site, "*", Some(authority)).await?;
+    let wills = Wills(dir.private_run().join("wills"));
+    files::make_directory(&wills.0, 0o700)?;
+    let relay = Relay::start(bus.client, &credential.site, "*", Some(Office { authority, wills })).await?;
+    let heir = relay.clone();
+    tokio::spawn(async move { heir.adopt_wills().await });
     let listener = UnixListener::from_std(files::listen(&dir.run(), ClusterDir::GATEWAY_SOCKET)?)?;
     std::fs::set_permissions(dir.run().join(ClusterDir::GATEWAY_SOCKET), Permissions::from_mode(0o666))?;
     let owner = Uid(nix::unistd::geteuid().as_raw());

@@ -9,6 +9,7 @@ pub mod identity;
 pub mod journal;
 mod relay;
 mod service;
+mod wills;
 
 pub use async_nats::{Message, Subscriber};
 pub use connection::{Bus, Outgoing};

@@ -22,13 +22,13 @@ use tokio::{net::UnixStream, sync::mpsc};
 use crate::{
     frames::{self, MAX_CLIENT_FRAME},
     identity::{Authority, Credential},
+    wills::Wills,
 };
 
 /// How often a dead client's last request is sent, a second apart, until it is answered.
 const WILL_TRIES: u32 = 3600;
-const WILL_TAG: u64 = u64::MAX;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Envelope {
     /// The subject's tokens after the uid.
     pub route: String,
@@ -59,7 +59,13 @@ pub(crate) struct Relay {
     subjects: Subjects,
     id: u64,
     sessions: Mutex<Sessions>,
-    authority: Option<Authority>,
+    office: Option<Office>,
+}
+
+/// What only the gateway has.
+pub(crate) struct Office {
+    pub authority: Authority,
+    pub wills: Wills,
 }
 
 impl Relay {
@@ -69,11 +75,11 @@ impl Relay {
         client: async_nats::Client,
         site: &str,
         users: &str,
-        authority: Option<Authority>,
+        office: Option<Office>,
     ) -> Result<Arc<Self>> {
         let (subjects, id) = (Subjects::new(site), fastrand::u64(..));
         let mut replies = client.subscribe(subjects.inbox(users, format!("{id:x}.*.*"))).await?;
-        let relay = Arc::new(Self { client, subjects, id, sessions: Mutex::default(), authority });
+        let relay = Arc::new(Self { client, subjects, id, sessions: Mutex::default(), office });
         let router = relay.clone();
         tokio::spawn(async move {
             while let Some(message) = replies.next().await {
@@ -105,23 +111,51 @@ impl Relay {
         Ok(self.client.publish_with_reply(self.subjects.api(uid, &envelope.route), reply, envelope.payload).await?)
     }
 
-    pub async fn serve(&self, stream: UnixStream, uid: Uid) -> Result<()> {
-        let session = fastrand::u64(..);
-        let (sender, mut replies) = mpsc::unbounded_channel();
+    fn open_session(&self, uid: Uid) -> (u64, mpsc::UnboundedReceiver<ToClient>) {
+        let (session, (sender, replies)) = (fastrand::u64(..), mpsc::unbounded_channel());
         self.sessions().insert(session, (uid, sender));
-        let mut will = None;
-        let result = self.converse(stream, uid, session, &mut replies, &mut will).await;
+        (session, replies)
+    }
+
+    pub async fn serve(&self, stream: UnixStream, uid: Uid) -> Result<()> {
+        let pid = stream.peer_cred()?.pid().unwrap_or(0);
+        let ((session, mut replies), mut will) = (self.open_session(uid), None);
+        let result = self.converse(stream, (uid, pid), session, &mut replies, &mut will).await;
+        self.sessions().remove(&session);
         if let Some(will) = will {
-            for _ in 0..WILL_TRIES {
-                let answered = async { while !matches!(replies.recv().await, Some(ToClient::Reply(WILL_TAG, _))) {} };
-                let refused = self.forward(uid, session, WILL_TAG, Envelope::clone(&will)).await.is_err();
-                if refused || tokio::time::timeout(Duration::from_secs(1), answered).await.is_ok() {
-                    break;
-                }
+            self.carry_out(uid, pid, will).await;
+        }
+        result
+    }
+
+    async fn carry_out(&self, uid: Uid, pid: i32, will: Envelope) {
+        let (session, mut replies) = self.open_session(uid);
+        for _ in 0..WILL_TRIES {
+            let answered = async { while !matches!(replies.recv().await, Some(ToClient::Reply(..))) {} };
+            let refused = self.forward(uid, session, 0, will.clone()).await.is_err();
+            if refused || tokio::time::timeout(Duration::from_secs(1), answered).await.is_ok() {
+                break;
             }
         }
         self.sessions().remove(&session);
-        result
+        let wills = self.office.iter().map(|office| &office.wills);
+        wills
+            .filter(|wills| wills.get(pid).is_some_and(|kept| kept.envelope == will))
+            .for_each(|wills| wills.set(pid, uid, None));
+    }
+
+    /// Watches the clients of the last gateway, which may never connect to this one.
+    pub async fn adopt_wills(&self) {
+        let Some(Office { wills, .. }) = &self.office else { return };
+        let mut pids = wills.pids();
+        while !pids.is_empty() {
+            let (due, living): (Vec<_>, Vec<_>) =
+                pids.iter().filter_map(|pid| wills.get(*pid)).partition(|will| will.is_due());
+            futures::future::join_all(due.into_iter().map(|will| self.carry_out(will.uid, will.pid, will.envelope)))
+                .await;
+            pids = living.iter().map(|will| will.pid).collect();
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
     }
 
     /// While a reply waits for the client to read it, no request is taken: a stalled client holds
@@ -129,7 +163,7 @@ impl Relay {
     async fn converse(
         &self,
         stream: UnixStream,
-        uid: Uid,
+        (uid, pid): (Uid, i32),
         session: u64,
         replies: &mut mpsc::UnboundedReceiver<ToClient>,
         will: &mut Option<Envelope>,
@@ -141,16 +175,18 @@ impl Relay {
                 Some(reply) = replies.recv() => reply,
                 frame = frames.next() => {
                     let Some(Ok(frame)) = frame else { return Ok(()) };
-                    match (codec::decode(&frame)?, &self.authority) {
+                    match (codec::decode(&frame)?, &self.office) {
                         (FromClient::Request(tag, envelope), _) => {
                             self.forward(uid, session, tag, envelope).await?;
                             continue;
                         }
-                        (FromClient::Will(envelope), _) => {
+                        (FromClient::Will(envelope), office) => {
+                            // A client in another pid namespace may have no id here.
+                            office.iter().filter(|_| pid > 0).for_each(|office| office.wills.set(pid, uid, envelope.as_ref()));
                             *will = envelope;
                             continue;
                         }
-                        (FromClient::Credential, Some(authority)) => ToClient::Credential(authority.for_user(uid)?),
+                        (FromClient::Credential, Some(office)) => ToClient::Credential(office.authority.for_user(uid)?),
                         (FromClient::Credential, None) => bail!("this relay has no keys"),
                     }
                 }

@@ -4,10 +4,9 @@ use std::sync::LazyLock;
 
 use muster_host::{
     cgroups,
-    processes::{self, keyed, read_small},
+    processes::{self, keyed, read_small, stat},
 };
 use muster_schemas::{local::Probe, usage::TaskUsage};
-use procfs::{FromRead, process::Stat};
 
 #[derive(Clone, Default)]
 pub struct Sample {
@@ -16,10 +15,6 @@ pub struct Sample {
     pub pids: Vec<i32>,
     /// The CPU on which it last ran.
     pub cpu: u32,
-}
-
-fn stat(pid: i32) -> Option<Stat> {
-    Stat::from_read(read_small(format!("/proc/{pid}/stat"))?.as_bytes()).ok()
 }
 
 /// Nothing, if the task has exited. `previous` saves the work for one that has not run since.

@@ -239,7 +239,7 @@ fn check(state: &State) {
             let steps: Vec<_> = state.running_steps(job.id).filter(|step| step.key.step != StepId::Batch).collect();
             check_shares(
                 steps.iter().flat_map(|step| &step.shares).filter(|share| share.node == own.node),
-                &own.resources,
+                &Resources { memory_mb: u64::MAX, ..own.resources.clone() },
                 |cpu| own.cpu_ids.contains(cpu),
             );
         }

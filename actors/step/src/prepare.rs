@@ -52,6 +52,8 @@ impl Preparer {
         let mut variables = Variables::of_job(job, &launch.cluster, &self.dir);
         variables.add_step(job, step, index, &ranks);
 
+        context.umask.into_iter().for_each(|mask| variables.set("SLURM_UMASK", format_args!("{mask:04o}")));
+
         let owner = &job.spec.owner;
         let mut script = None;
         let (command, work_dir, streams) = match job.spec.batch.as_ref().zip(launch.script) {

@@ -32,7 +32,7 @@ pub fn run(dir: &ClusterDir, cancel: bool) -> Result<()> {
 
 /// Waits until no job runs and none will start, and accounting has them all.
 fn quiesce(dir: &ClusterDir, cancel: bool) -> Result<(), CallError> {
-    let mut client = Client::connect(dir, Transport::Gateway)?;
+    let mut client = Client::connect(dir, Transport::Gateway, Duration::from_secs(1))?;
     client.patience = Duration::from_secs(10);
     let grace = Duration::from_secs(client.call(&GetConfig {})?.settings.kill_wait_seconds.into());
     let deadline = Instant::now() + grace + client.patience;

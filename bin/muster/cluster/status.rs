@@ -57,7 +57,7 @@ impl Health {
     }
 
     fn ask(&mut self, dir: &ClusterDir, patience: Duration, sees_locks: bool) -> Result<(), CallError> {
-        let mut client = Client::connect(dir, Transport::Gateway)?;
+        let mut client = Client::connect(dir, Transport::Gateway, Duration::ZERO)?;
         client.patience = patience;
         self.cluster = Some(client.call(&Ping {})?.cluster);
         if sees_locks && roles::holder(dir, &Role::Supervisor).is_none() {

@@ -44,8 +44,6 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes) -> Result<()> {
     } else {
         Authority::create_if_missing(dir)?;
         Endpoint::choose(dir, site)?;
-        // Otherwise commands would wait for a gateway that was killed.
-        let _ = fs::remove_file(dir.run().join(ClusterDir::GATEWAY_SOCKET));
     }
     revision.after.iter().try_for_each(|text| write_config(dir, text.as_bytes()))?;
     link_commands(dir)?;
@@ -141,7 +139,7 @@ fn start(dir: &ClusterDir, config: &Config) -> Result<()> {
 
 /// Has a scheduler that was already running read the file. Says whether it answered.
 fn reconfigure(dir: &ClusterDir) -> Result<bool> {
-    let Ok(mut client) = Client::connect(dir, Transport::Gateway) else { return Ok(false) };
+    let Ok(mut client) = Client::connect(dir, Transport::Gateway, Duration::ZERO) else { return Ok(false) };
     match client.call_until(&Reconfigure {}, Some(Instant::now() + Duration::from_millis(500))) {
         Err(CallError::Refused(refusal)) => Err(refusal.into()),
         answer => Ok(matches!(answer, Ok(Some(())))),

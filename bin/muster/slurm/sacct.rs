@@ -1,6 +1,6 @@
 //! `sacct`: jobs and steps from accounting.
 
-use std::{ffi::OsString, rc::Rc};
+use std::{collections::HashSet, ffi::OsString, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
 use muster::{
@@ -149,9 +149,13 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     }
     let mut style = Style::new(how.units);
     style.cluster = records.cluster;
+    let (steps, wholes): (Vec<_>, Vec<_>) = query.filter.jobs.iter().partition(|selector| selector.step.is_some());
+    let mut by_step: HashSet<_> = steps.iter().map(|selector| selector.job).collect();
+    wholes.iter().for_each(|selector| _ = by_step.remove(&selector.job));
     let rows = records.jobs.into_iter().filter(|_| !is_hopeless).map(Rc::new).flat_map(|job| {
         let steps = (0..if jobs_only { 0 } else { job.steps.len() }).map(Some);
-        [None].into_iter().chain(steps).map(move |step| Row { job: job.clone(), step, pids: None })
+        let own_row = (jobs_only || !by_step.contains(&job.id) && !by_step.contains(&job.family)).then_some(None);
+        own_row.into_iter().chain(steps).map(move |step| Row { job: job.clone(), step, pids: None })
     });
     report.print(rows, &how, &style)?;
     Ok(0)

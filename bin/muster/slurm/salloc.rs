@@ -38,6 +38,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     SALLOC.apply_all(&mut options, &given)?;
     submit::check_memory_options(&given)?;
     options.reconcile("salloc")?;
+    submit::refuse_components(&command)?;
     if command.is_empty() {
         command.push(std::env::var_os("SHELL").unwrap_or("/bin/sh".into()));
     }

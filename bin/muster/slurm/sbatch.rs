@@ -23,6 +23,7 @@ use super::submit::{self, Options, SBATCH, context, directives};
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit_line = submit::submit_line("sbatch", &arguments);
     let (given, operands) = SBATCH.parse(arguments)?;
+    submit::refuse_components(&operands[..operands.len().min(1)])?;
     let mut options = Options::default();
     SBATCH.apply_all(&mut options, &given)?;
     let (script, default_name) = match (options.wrap.take(), operands.first()) {
@@ -37,7 +38,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         (None, path) => {
             let script = read_script(path)?;
             options = Options::default();
-            apply_directives(&mut options, &script)?;
+            apply_directives(&mut options, &script, given.has("ignore-pbs"))?;
             (script, path.map_or("sbatch".into(), submit::base_name))
         }
     };
@@ -52,7 +53,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         operands.first().map(std::path::absolute).transpose()?.unwrap_or_default().to_string_lossy().into_owned();
     let arguments = operands.into_iter().skip(1).map(|word| word.into_vec().into()).collect();
     submit.spec.batch = Some(Batch { path, arguments, streams: streams(&options), ..Batch::default() });
-    (submit.script, submit.context) = (script.into(), context::capture(&options));
+    (submit.script, submit.context) = (script.into(), context::capture(&options, true));
 
     let mut client = locate::connect()?;
     let job = submit::accepted("sbatch", "Batch job submission failed", client.call(&submit))?;
@@ -79,7 +80,7 @@ fn read_script(path: Option<&OsString>) -> Result<Vec<u8>> {
     directives::clean(&saved)
 }
 
-fn apply_directives(options: &mut Options, script: &[u8]) -> Result<()> {
+fn apply_directives(options: &mut Options, script: &[u8], ignore_pbs: bool) -> Result<()> {
     let directives = directives::read(script)?;
     directives.warnings.iter().for_each(|warning| say!("sbatch: warning: {warning}"));
     let (given, stray) = SBATCH.parse(directives.words)?;
@@ -88,6 +89,9 @@ fn apply_directives(options: &mut Options, script: &[u8]) -> Result<()> {
             255,
             format!("sbatch: error: Invalid directive found in batch script: {}", word.display()),
         ));
+    }
+    if let Some(line) = directives.pbs_line.filter(|_| !ignore_pbs && !given.has("ignore-pbs")) {
+        say!("sbatch: warning: line {line} of the script: #PBS lines are not supported, and are ignored");
     }
     ensure!(!given.has("wrap"), "--wrap cannot be given in a script");
     submit::check_memory_options(&given)?;

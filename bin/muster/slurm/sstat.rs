@@ -79,7 +79,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let fields = Some(how.fields.join(",")).filter(|fields| !fields.is_empty());
     let report =
         Report::parse(fields.as_deref().unwrap_or(if by_node { "JobID,NodeList,Pids" } else { DEFAULT }), FIELDS)?;
-    let (mut client, mut rows, mut code) = (locate::connect()?, Vec::new(), 0);
+    let (mut client, mut rows) = (locate::connect()?, Vec::new());
     for selector in &jobs {
         let listing = client.call(&ListJobs {
             filter: Filter { jobs: vec![selector.clone()], ..Filter::default() },
@@ -93,7 +93,6 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         }
         if steps.is_empty() {
             say!("sstat: error: no steps running for job {selector}");
-            code = 1;
         }
         for row in &steps {
             let samples = sample(&mut client, &row.step).with_context(|| format!("cannot sample step {}", row.id()))?;
@@ -104,7 +103,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         }
     }
     report.print(rows.into_iter(), &how, &Style::new(how.units))?;
-    Ok(code)
+    Ok(0)
 }
 
 /// Asks all the step's nodes at once. One on which the step has just ended is left out.

@@ -67,7 +67,7 @@ impl Default for Settings {
             max_job_count: 10_000_000,
             max_step_count: 40_000,
             min_job_age_seconds: 300,
-            node_timeout_seconds: 300,
+            node_timeout_seconds: 30,
             periods: BTreeMap::new(),
             profile_default: BTreeSet::new(),
             profile_dir: None,

@@ -137,7 +137,7 @@ impl fmt::Display for IndexSet {
             match (run.len(), stride) {
                 (1, _) => put(first),
                 (_, 1) => put(&format_args!("{first}-{last}")),
-                (2, _) => put(&format_args!("{first},{last}")),
+                (..=10, _) => put(&run.iter().join(",")),
                 _ => put(&format_args!("{first}-{last}:{stride}")),
             }
         });

@@ -52,3 +52,10 @@ pub fn repeats(counts: impl Iterator<Item = u64>) -> String {
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
+
+/// A message as C programs word it, without the ` (os error 2)` that Rust adds.
+pub fn without_error_numbers(message: &str) -> String {
+    let mut pieces = message.split(" (os error ");
+    let first = pieces.next().into_iter();
+    first.chain(pieces.map(|piece| piece.split_once(')').map_or(piece, |(_, rest)| rest))).collect()
+}

@@ -33,7 +33,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
-    #[error("no cluster is running in {dir} ({cause}); `muster up` starts one")]
+    #[error("no cluster is running in {dir}, or its gateway is down ({cause}); `muster up` starts it")]
     NotRunning { dir: ClusterDir, cause: std::io::Error },
     #[error("{0}")]
     Denied(String),
@@ -87,9 +87,9 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn connect(dir: &ClusterDir, transport: Transport) -> Result<Self, CallError> {
-        // A socket that refuses belongs to a gateway that was killed, and is about to be restarted.
-        let deadline = Instant::now() + Duration::from_secs(1);
+    /// A socket that refuses belongs to a gateway that was killed. Its successor gets `grace` to appear.
+    pub fn connect(dir: &ClusterDir, transport: Transport, grace: Duration) -> Result<Self, CallError> {
+        let deadline = Instant::now() + grace;
         let link = loop {
             match Link::open(dir, transport) {
                 Err(CallError::NotRunning { cause, .. })

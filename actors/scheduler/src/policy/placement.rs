@@ -146,7 +146,11 @@ impl<'a> Rooms<'a> {
             return exactly_each(need, required, others);
         };
         let mut nodes = choose::nodes(&Need { copies, min_nodes, wanted_nodes, max_nodes }, required, others)?;
-        let deal = if request.exclusive || chunk.each.cpus == 0 { choose::spread } else { choose::pack };
+        let deal = if request.exclusive || chunk.each.cpus == 0 || chunk.copies_per_node.is_some() {
+            choose::spread
+        } else {
+            choose::pack
+        };
         deal(copies, &mut nodes);
         Some(nodes)
     }

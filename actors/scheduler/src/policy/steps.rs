@@ -31,7 +31,14 @@ pub fn place(state: &State, job: &Job, request: &StepRequest) -> Result<Vec<Shar
         let places: HashMap<_, _> = job.shares.iter().enumerate().map(|(place, share)| (&share.node, place)).collect();
         let others =
             state.running_steps(job.id).filter(|step| step.key.step != StepId::Batch && !step.spec.request.overlap);
-        others.flat_map(|step| &step.shares).for_each(|share| rooms[places[&share.node]].take(share));
+        for (step, share) in others.flat_map(|step| step.shares.iter().map(move |share| (step, share))) {
+            let room = &mut rooms[places[&share.node]];
+            let memory_before = room.free.memory_mb;
+            room.take(share);
+            if !step.spec.request.names_memory() {
+                room.free.memory_mb = memory_before;
+            }
+        }
     }
     fitter.fit(&rooms).ok_or_else(|| match fitter.fit(&whole) {
         Some(_) => Refusal::Busy,
@@ -95,7 +102,13 @@ impl Fitter<'_> {
         };
         let asked =
             self.request.memory_per_node_mb.or(self.request.memory_per_cpu_mb.map(|each| each.saturating_mul(cpus)));
-        Resources::new(cpus, asked.unwrap_or(0))
+        let is_per_cpu = self.job.spec.request.chunks.iter().all(|chunk| chunk.each.memory_mb > 0);
+        let inherited = if is_per_cpu {
+            share.resources.memory_mb * cpus / share.resources.cpus
+        } else {
+            share.resources.memory_mb
+        };
+        Resources::new(cpus, asked.filter(|_| self.request.names_memory()).unwrap_or(inherited))
     }
 
     fn tasks_that_fit(&self, share: &Share, room: &Room) -> u32 {
@@ -106,8 +119,11 @@ impl Fitter<'_> {
         }
         let by_cpus = if request.overcommit { u64::MAX } else { room.free.cpus / self.cpus_per_task() };
         let most = by_cpus.min(request.tasks_per_node.unwrap_or(limits::TASKS_PER_NODE).into()) as u32;
-        let has_memory =
-            |tasks: &u32| !self.count_memory || self.resources(share, room, *tasks).memory_mb <= room.free.memory_mb;
+        let has_memory = |tasks: &u32| {
+            !self.count_memory
+                || !request.names_memory()
+                || self.resources(share, room, *tasks).memory_mb <= room.free.memory_mb
+        };
         (1..=most.min(self.need.copies)).rev().find(has_memory).unwrap_or(0)
     }
 }

@@ -205,6 +205,7 @@ struct Child<'a> {
 
 impl Child<'_> {
     fn complain(&self, text: String) {
+        let text = muster_schemas::text::without_error_numbers(&text);
         if self.has_streams {
             let _ = io::stderr().write_all(notice_line("error", &text).as_bytes());
         }

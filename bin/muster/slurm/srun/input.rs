@@ -80,7 +80,7 @@ fn read_piece(buffer: &mut [u8]) -> Bytes {
 fn pump(key: StepKey, mut nodes: Vec<Name>) -> Result<()> {
     let mut buffer = vec![0; PIECE_BYTES];
     let mut bytes = read_piece(&mut buffer);
-    // The gateway may be in the middle of a restart.
+    // The step goes on through an outage of any length, and so must its input.
     let mut client = loop {
         match locate::connect() {
             Ok(client) => break client,

@@ -37,9 +37,10 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let options = read_options(&given)?;
     let program = command.first().ok_or_else(|| verbatim(1, "srun: fatal: No command given to execute."))?;
     directives::check_typography(&program.to_string_lossy())?;
+    submit::refuse_components(&command)?;
     let name = options.name.clone().unwrap_or_else(|| submit::base_name(program));
     let mut start =
-        StartStep { token: submit::new_token()?, context: context::capture(&options), ..StartStep::default() };
+        StartStep { token: submit::new_token()?, context: context::capture(&options, false), ..StartStep::default() };
     start.spec = StepSpec {
         name: name.clone(),
         request: step_request(&options),

@@ -36,8 +36,7 @@ const LIMITS: [(&str, u32); 10] = [
 enum Base {
     #[default]
     All,
-    /// Only what a login would set.
-    Login,
+    Named,
     Nothing,
 }
 
@@ -55,11 +54,11 @@ impl Export {
             quote = if quote == Some(c) { None } else { quote.or("'\"".contains(c).then_some(c)) };
             c == ',' && quote.is_none()
         };
-        let mut export = Self { base: Base::Login, named: Vec::new() };
+        let mut export = Self { base: Base::Named, named: Vec::new() };
         for item in text.split(is_separator).filter(|item| !item.is_empty()) {
             match item.to_ascii_uppercase().as_str() {
                 "ALL" => export.base = Base::All,
-                "NONE" => export.base = Base::Login,
+                "NONE" => export.base = Base::Named,
                 "NIL" => export.base = Base::Nothing,
                 _ => export.named.push(item.into()),
             }
@@ -67,12 +66,13 @@ impl Export {
         export
     }
 
-    fn variables(&self) -> BTreeMap<OsString, OsString> {
+    /// A script starts as a login would; a step gets only what is named.
+    fn variables(&self, is_script: bool) -> BTreeMap<OsString, OsString> {
         let is_slurms = |name: &OsStr| name.as_bytes().starts_with(b"SLURM_");
         // The node would drop another job's; without them, equal environments are stored once.
         let is_kept = |name: &OsStr| (self.base == Base::All || is_slurms(name)) && !describes_a_job(name.as_bytes());
         let mut all: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| is_kept(name)).collect();
-        if self.base == Base::Login {
+        if self.base == Base::Named && is_script {
             all.insert(
                 "PATH".into(),
                 format!("{}:/usr/local/bin:/usr/bin:/bin", locate::cluster().commands().display()).into(),
@@ -123,8 +123,8 @@ fn soft_limit(resource: u32) -> Option<(u32, u64)> {
     (unsafe { libc::getrlimit(resource, &mut limit) } == 0).then_some((resource, limit.rlim_cur))
 }
 
-pub fn capture(options: &Options) -> Bytes {
-    let mut variables = options.export.variables();
+pub fn capture(options: &Options, is_script: bool) -> Bytes {
+    let mut variables = options.export.variables(is_script);
     variables.extend(options.for_steps.iter().map(|(name, value)| (name.into(), value.into())));
     let mut environment = Vec::new();
     for (name, value) in &variables {

@@ -43,6 +43,8 @@ pub fn clean(saved: &[u8]) -> Result<Vec<u8>> {
 pub struct Directives {
     pub words: Vec<OsString>,
     pub warnings: Vec<String>,
+    /// The number of the first `#PBS` line.
+    pub pbs_line: Option<usize>,
 }
 
 pub fn read(script: &[u8]) -> Result<Directives> {
@@ -68,6 +70,9 @@ pub fn read(script: &[u8]) -> Result<Directives> {
                 directives
                     .warnings
                     .push(format!("line {number} of the script: {MARK} lines after the first command are ignored"));
+            }
+            None if line.starts_with("#PBS") && !has_begun => {
+                directives.pbs_line = directives.pbs_line.or(Some(number))
             }
             _ => has_begun |= !line.trim().is_empty() && !line.trim_start().starts_with('#'),
         }

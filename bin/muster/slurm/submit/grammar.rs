@@ -41,7 +41,12 @@ pub fn yes_or_no(text: &str) -> Result<bool> {
 
 pub fn array(text: &str) -> Result<ArraySpec> {
     let (tasks, throttle) = text.split_once('%').unwrap_or((text, "0"));
-    let invalid = || format!("Invalid job array specification \"{text}\" (indices go up to {})", limits::ARRAY_INDEX);
+    let invalid = || {
+        format!(
+            "Invalid job array specification \"{text}\": it is FIRST[-LAST[:STEP]],...[%MOST], ascending, up to {}",
+            limits::ARRAY_INDEX
+        )
+    };
     let tasks = tasks.trim_matches(['[', ']']).parse::<IndexSet>().ok().with_context(invalid)?;
     Ok(ArraySpec { tasks, throttle: Some(digits(throttle).with_context(invalid)?).filter(|most| *most > 0) })
 }

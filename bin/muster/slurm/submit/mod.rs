@@ -216,6 +216,15 @@ impl Options {
     }
 }
 
+/// To Slurm, a lone `:` begins the next component of a heterogeneous job.
+pub fn refuse_components(operands: &[OsString]) -> Result<()> {
+    ensure!(
+        operands.iter().all(|word| word != ":"),
+        "heterogeneous jobs, whose parts \":\" separates, are not supported"
+    );
+    Ok(())
+}
+
 pub fn check_memory_options(given: &muster::options::Given<Options>) -> Result<()> {
     ensure!(!(given.has("mem") && given.has("mem-per-cpu")), "--mem and --mem-per-cpu are mutually exclusive");
     Ok(())

@@ -110,10 +110,10 @@ const TABLE: &[Opt<Options>] = &[
     optional("exclusive", "user", "share the nodes with no other job").from(&["*_EXCLUSIVE"])
         .does(|o, v| { ensure!(["", "user", "exclusive"].contains(&v), "\"{v}\" is not supported"); put(&mut o.exclusive, true) }),
     value("export", "variables", "ALL, NONE, or the variables to pass on").only(BATCH_AND_RUN).from(&["SBATCH_EXPORT", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV"])
-        .does(|o, v| put(&mut o.export, Export::parse(v))),
+        .does(|o, v| put(&mut pass_on(o, "SLURM_EXPORT_ENV", v).export, Export::parse(v))),
     flag("H,hold", "submit the job in a held state")
         .does(|o, _| put(&mut o.hold, true)),
-    flag("ignore-pbs", "ignore #PBS lines, as is always done").only(BATCH)
+    flag("ignore-pbs", "ignore #PBS lines without a warning").only(BATCH)
         .does(nothing),
     optional("I,immediate", "seconds", "exit if resources are not available in time").only(INTERACTIVE).from(&["*_IMMEDIATE"])
         .does(|o, v| put(&mut o.immediate, seconds(v, 0)?)),
