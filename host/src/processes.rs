@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::Read,
+    os::unix::fs::FileExt,
     path::Path,
 };
 
@@ -54,8 +55,36 @@ pub fn descendants(pid: i32) -> Vec<i32> {
 
 /// The bytes that a process and the children that it has reaped have read and written.
 pub fn bytes_moved(pid: i32) -> (u64, u64) {
-    let text = read_small(format!("/proc/{pid}/io")).unwrap_or_default();
-    (keyed(&text, "rchar:").unwrap_or(0), keyed(&text, "wchar:").unwrap_or(0))
+    parse_io(&read_small(format!("/proc/{pid}/io")).unwrap_or_default())
+}
+
+fn parse_io(text: &str) -> (u64, u64) {
+    (keyed(text, "rchar:").unwrap_or(0), keyed(text, "wchar:").unwrap_or(0))
+}
+
+/// This process's own I/O counts. Reaping a child adds the child's to them, and that is the only way
+/// to learn those: on many kernels, only root may read a zombie's.
+pub struct OwnIo(Option<File>);
+
+impl OwnIo {
+    pub fn open() -> Self {
+        Self(File::open("/proc/self/io").ok())
+    }
+
+    /// The counts, and how many bytes it took to read them.
+    fn read(&self) -> ((u64, u64), u64) {
+        let mut buffer = [0; 512];
+        let length = self.0.as_ref().and_then(|file| file.read_at(&mut buffer, 0).ok()).unwrap_or(0);
+        (parse_io(&String::from_utf8_lossy(&buffer[..length])), length as u64)
+    }
+
+    /// The bytes read and written by the child that `reap` waits for.
+    pub fn of_reaped(&self, reap: impl FnOnce()) -> (u64, u64) {
+        let (before, looking) = self.read();
+        reap();
+        let (after, _) = self.read();
+        (after.0.saturating_sub(before.0 + looking), after.1.saturating_sub(before.1))
+    }
 }
 
 pub fn stat(pid: i32) -> Option<Stat> {

@@ -173,7 +173,8 @@ impl Client {
         std::thread::sleep(RECONNECT_PAUSE);
         self.link = Link::open(&self.dir, self.transport).ok();
         if let Some(link) = &mut self.link {
-            link.leave_will(self.will.clone());
+            // Having none must not withdraw that of another of the process's clients.
+            self.will.iter().for_each(|will| link.leave_will(Some(will.clone())));
             self.pending.values_mut().for_each(|(_, pending)| pending.repeat_at = Instant::now());
         }
     }

@@ -22,7 +22,7 @@ use std::{
 use anyhow::Result;
 use mio::{Events, Interest, Poll, Registry, Token, unix::SourceFd};
 use muster_bus::frames::Frames;
-use muster_host::{cgroups::Cgroups, files, roles};
+use muster_host::{cgroups::Cgroups, files, processes::OwnIo, roles};
 use muster_schemas::{
     directory::{ClusterDir, Role},
     ids::{Digest, Incarnation, Name, StepKey},
@@ -68,6 +68,7 @@ impl Tools {
 struct Keeper {
     incarnation: Incarnation,
     tools: Tools,
+    own_io: OwnIo,
     parts: HashMap<StepKey, Part>,
     finished: HashSet<StepKey>,
     finished_in_order: VecDeque<StepKey>,
@@ -102,6 +103,7 @@ pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
     let mut keeper = Keeper {
         incarnation,
         tools,
+        own_io: OwnIo::open(),
         parts: HashMap::new(),
         finished: HashSet::new(),
         finished_in_order: VecDeque::new(),
@@ -222,7 +224,7 @@ impl Keeper {
     }
 
     fn reap(&mut self) {
-        while let Some(reaped) = Reaped::next(|pid| self.tools.pids.contains_key(&pid)) {
+        while let Some(reaped) = Reaped::next(&self.own_io, |pid| self.tools.pids.contains_key(&pid)) {
             while let Some(complaint) = self.tools.forker.next_complaint() {
                 if let Some(part) = self.tools.pids.get(&complaint.pid).and_then(|key| self.parts.get_mut(key)) {
                     part.note_complaint(complaint);

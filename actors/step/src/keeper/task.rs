@@ -20,18 +20,17 @@ pub struct Reaped {
 }
 
 impl Reaped {
-    pub fn next(is_known: impl Fn(i32) -> bool) -> Option<Self> {
+    pub fn next(own_io: &processes::OwnIo, is_known: impl Fn(i32) -> bool) -> Option<Self> {
         let microseconds = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
         // SAFETY: all-zero is a valid value of both structures, and the calls only fill them in.
         unsafe {
             let (mut info, mut used): (libc::siginfo_t, libc::rusage) = std::mem::zeroed();
-            // First only a look, because procfs has its I/O counts until it is reaped.
+            // First only a look, because its session is known only until it is reaped.
             libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
             let pid = Some(info.si_pid()).filter(|pid| *pid > 0)?;
-            let (read_bytes, written_bytes) = processes::bytes_moved(pid);
             let kin = if is_known(pid) { pid } else { libc::getsid(pid) };
             let mut status = 0;
-            libc::wait4(pid, &mut status, 0, &mut used);
+            let (read_bytes, written_bytes) = own_io.of_reaped(|| _ = libc::wait4(pid, &mut status, 0, &mut used));
             let exit = match libc::WIFSIGNALED(status) {
                 true => Exit::signal(libc::WTERMSIG(status)),
                 false => Exit::code(libc::WEXITSTATUS(status) as u8),
