@@ -8,7 +8,7 @@ use crate::{
     request::{self, Share},
     step::{Step, Stream},
     time::{Time, TimeLimit},
-    usage::StepUsage,
+    usage::{Metric, StepUsage},
 };
 
 /// The SQL that brings the database from each format to the next. Its format is their number.
@@ -167,6 +167,12 @@ impl JobRecord {
 }
 
 impl StepRecord {
+    /// The CPU time of these steps: in all, and in the kernel.
+    pub fn cpu_us(steps: &[Self]) -> (u64, u64) {
+        let usages = steps.iter().filter_map(|step| Some(&step.usage.as_ref()?.usage));
+        usages.fold((0, 0), |(all, system), usage| (all + usage.spread(Metric::Cpu).total, system + usage.system_us))
+    }
+
     pub fn of(step: &Step) -> Self {
         let outcome = step.outcome();
         Self {

@@ -18,13 +18,16 @@ pub enum Kind {
     AfterAny,
     AfterOk,
     AfterNotOk,
+    /// The task of the same index has succeeded. On submission this becomes `AfterOk` for each task.
+    AfterCorresponding,
 }
 
-const KINDS: [(Kind, &str); 4] = [
+const KINDS: [(Kind, &str); 5] = [
     (Kind::After, "after"),
     (Kind::AfterAny, "afterany"),
     (Kind::AfterOk, "afterok"),
     (Kind::AfterNotOk, "afternotok"),
+    (Kind::AfterCorresponding, "aftercorr"),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

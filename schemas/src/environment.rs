@@ -147,12 +147,14 @@ impl Variables {
             return;
         };
         let tasks = request::task_count(&step.shares);
-        self.set_tasks(tasks);
+        if !step.spec.keeps_job_variables {
+            self.set_tasks(tasks);
+            self.set("SLURM_NNODES", step.shares.len());
+            self.set("SLURM_TASKS_PER_NODE", tasks_per_node(&step.shares));
+        }
         if let Some(cpus) = step.spec.request.cpus_per_task {
             self.set_cpus_per_task(cpus.into());
         }
-        self.set("SLURM_NNODES", step.shares.len());
-        self.set("SLURM_TASKS_PER_NODE", tasks_per_node(&step.shares));
         self.0.extend([
             ("SLURM_STEP_ID", number.to_string()),
             ("SLURM_STEPID", number.to_string()),

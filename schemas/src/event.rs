@@ -32,7 +32,10 @@ pub enum Change {
     },
     /// No job starts until the next scheduler does.
     Paused,
+    /// `slurm.conf` says this now. What it said before and has not changed stays as commands left it.
     Configured(Arc<Config>),
+    /// A command has made the configuration this.
+    Altered(Arc<Config>),
     NodeRegistered {
         node: Name,
         inventory: Inventory,

@@ -31,6 +31,10 @@ pub struct JobSpec {
     pub partitions: Vec<Name>,
     /// Unset: the partition's.
     pub time_limit: Option<TimeLimit>,
+    /// The time limit may be lowered to this, to fit the partition or the deadline.
+    pub min_time: Option<TimeLimit>,
+    /// It must end by then, and is removed once it no longer can.
+    pub deadline: Option<Time>,
     pub nice: i32,
     /// Unset: the job is an allocation, which its client fills with steps and gives back.
     pub batch: Option<Batch>,
@@ -45,12 +49,23 @@ pub struct JobSpec {
     pub comment: String,
     pub wckey: String,
     pub no_requeue: bool,
+    /// It goes on when a node other than its first fails.
+    pub survives_nodes: bool,
+    pub mail: Option<Mail>,
     /// Cancel it, instead of leaving it pending, when its dependency can no longer be met.
     pub cancel_if_hopeless: bool,
     pub warning_signal: Option<WarningSignal>,
     pub profiling: Profiling,
     /// Whether the submitter named a number of CPUs per task, which steps then inherit.
     pub cpus_per_task_given: bool,
+}
+
+impl JobSpec {
+    /// The last moment at which it can start and still have its least time before its deadline.
+    pub fn latest_start(&self) -> Option<Time> {
+        let needed = self.min_time.or(self.time_limit).and_then(TimeLimit::seconds).unwrap_or(0);
+        Some(Time(self.deadline?.0.saturating_sub(Time::from_seconds(needed as i64).0)))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +93,24 @@ pub struct ArraySpec {
     pub tasks: IndexSet,
     /// How many may run at once.
     pub throttle: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Mail {
+    pub occasions: Vec<Occasion>,
+    /// Empty: the owner.
+    pub address: String,
+    /// For every task of an array, instead of once for the whole.
+    pub each_task: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Occasion {
+    Begin,
+    End,
+    Fail,
+    Requeue,
+    TimeLimit,
 }
 
 /// A signal sent shortly before the time limit.
@@ -112,11 +145,12 @@ pub enum JobState {
     Completing,
     /// The end of one attempt, after which the job is pending again.
     Requeued,
+    Deadline,
 }
 
 impl JobState {
     /// Each state with its name and abbreviation.
-    pub const NAMES: [(Self, &str, &str); 10] = [
+    pub const NAMES: [(Self, &str, &str); 11] = [
         (Self::Pending, "PENDING", "PD"),
         (Self::Running, "RUNNING", "R"),
         (Self::Completed, "COMPLETED", "CD"),
@@ -127,6 +161,7 @@ impl JobState {
         (Self::OutOfMemory, "OUT_OF_MEMORY", "OOM"),
         (Self::Completing, "COMPLETING", "CG"),
         (Self::Requeued, "REQUEUED", "RQ"),
+        (Self::Deadline, "DEADLINE", "DL"),
     ];
     pub const LIVE: [Self; 3] = [Self::Pending, Self::Running, Self::Completing];
 
@@ -247,6 +282,7 @@ pub enum Reason {
     JobLaunchFailure,
     TimeLimit,
     NodeDown,
+    DeadLine,
     OutOfMemory,
 }
 

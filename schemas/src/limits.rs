@@ -15,6 +15,8 @@ pub const TASKS: u32 = 1 << 24;
 pub const TASKS_PER_NODE: u32 = 4096;
 pub const CHUNKS: usize = 128;
 pub const DEPENDENCIES: usize = 100_000;
+/// The tasks of an array that waits with `aftercorr`, each of which needs a record of its own.
+pub const CORRESPONDING_TASKS: usize = 10_000;
 pub const NODE_CPUS: u32 = 1 << 16;
 /// Any one amount in a request. Times `TASKS`, it stays far inside 64 bits.
 pub const AMOUNT: u64 = 1 << 36;

@@ -63,6 +63,9 @@ pub struct Drain {
     pub reason: String,
     pub user: Name,
     pub since: Time,
+    /// Its jobs were ended too.
+    #[serde(default)]
+    pub is_down: bool,
 }
 
 /// The journaled facts about a node.

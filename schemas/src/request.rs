@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    config::NodeConfig,
     ids::Name,
     resources::Resources,
     text::{IndexSet, hostlist},
@@ -20,6 +21,8 @@ pub struct Request {
     pub exclusive: bool,
     /// The job gets all the memory of its nodes.
     pub all_memory: bool,
+    /// The copies are dealt evenly to the nodes, instead of filling the first.
+    pub spread: bool,
 }
 
 /// Copies of one bundle of resources, each within one node. In Slurm's words a copy is a task.
@@ -37,6 +40,22 @@ pub struct Chunk {
     pub per_node: Resources,
     /// A node must have every label of one of these lists.
     pub labels: Vec<Vec<Name>>,
+    pub shape: Shape,
+}
+
+/// What a chunk demands of each node as it is built. Zero demands nothing.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shape {
+    /// It is given at least these, however few its copies need.
+    pub cpus: u32,
+    pub tmp_mb: u64,
+    pub sockets: u32,
+    pub cores_per_socket: u32,
+    /// Exactly: a core's other threads cannot be left idle.
+    pub threads_per_core: u32,
+    /// At most.
+    pub copies_per_socket: u32,
 }
 
 /// As many nodes as can be had at once, between these bounds.
@@ -60,8 +79,11 @@ impl Chunk {
         self.each.cpus.max(1)
     }
 
-    pub fn accepts(&self, labels: &[Name]) -> bool {
-        self.labels.is_empty() || self.labels.iter().any(|all| all.iter().all(|label| labels.contains(label)))
+    pub fn accepts(&self, node: &NodeConfig) -> bool {
+        let Shape { tmp_mb, sockets, cores_per_socket, threads_per_core, .. } = self.shape;
+        (self.labels.is_empty() || self.labels.iter().any(|all| all.iter().all(|label| node.labels.contains(label))))
+            && (node.tmp_mb >= tmp_mb && node.sockets >= sockets && node.cores_per_socket >= cores_per_socket)
+            && [0, node.threads_per_core].contains(&threads_per_core)
     }
 }
 

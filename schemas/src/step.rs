@@ -145,6 +145,8 @@ pub struct StepRequest {
     pub memory_per_cpu_mb: Option<u64>,
     pub required: Vec<Name>,
     pub excluded: Vec<Name>,
+    /// It leaves out this many of the job's first nodes.
+    pub skipped_nodes: u32,
     /// Only the CPUs that its tasks need, instead of all the job's on its nodes.
     pub exact: bool,
     /// It uses nothing up, and runs beside any other step.
@@ -167,6 +169,10 @@ pub struct StepSpec {
     pub request: StepRequest,
     pub distribution: Distribution,
     pub command: Vec<Bytes>,
+    /// If there are any, each task runs the first that has its rank, with `command`'s arguments added.
+    pub programs: Vec<Program>,
+    /// The job's counts of nodes and tasks stay in the variables, instead of the step's.
+    pub keeps_job_variables: bool,
     /// Filled in by the scheduler, which stores what it names.
     pub context: Digest,
     pub work_dir: String,
@@ -197,6 +203,34 @@ pub struct Step {
     /// The worst among its tasks.
     pub exit: Exit,
     pub usage: Option<Box<StepUsage>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    /// Unset: every rank.
+    pub ranks: Option<IndexSet>,
+    /// `%t` stands for the task's rank, and `%o` for its place among `ranks`.
+    pub words: Vec<String>,
+}
+
+impl StepSpec {
+    /// Nothing, if no program is for this rank.
+    pub fn command_of(&self, rank: u32) -> Option<Vec<Bytes>> {
+        let program =
+            self.programs.iter().find(|program| program.ranks.as_ref().is_none_or(|ranks| ranks.contains(rank)))?;
+        let is_named = |rank: &u32| {
+            self.programs.iter().filter_map(|program| program.ranks.as_ref()).any(|ranks| ranks.contains(*rank))
+        };
+        let offset = || match &program.ranks {
+            Some(ranks) => ranks.iter().take_while(|other| *other < rank).count(),
+            None => (0..rank).filter(|other| !is_named(other)).count(),
+        };
+        let fill = |word: &String| {
+            if word.contains("%o") { word.replace("%o", &offset().to_string()) } else { word.clone() }
+                .replace("%t", &rank.to_string())
+        };
+        Some(program.words.iter().map(|word| fill(word).into()).chain(self.command.iter().skip(1).cloned()).collect())
+    }
 }
 
 /// Why and how a step is ended before its tasks exit.

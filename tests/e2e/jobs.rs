@@ -75,6 +75,10 @@ fn an_array_runs_each_task_once_within_its_throttle() {
     assert_eq!(cluster.ok("cat one notok"), "1 7\n1 1\n1 3\n1 5\n1 7");
     let states = "1_1|COMPLETED\n1_3|COMPLETED\n1_5|COMPLETED\n1_7|COMPLETED\n1_[9,11%2]|CANCELLED";
     assert_eq!(cluster.ok("sacct -nPX -j 1 -o JobID,State | cut -d' ' -f1"), states);
+    assert_eq!(
+        cluster.ok("sbatch -QW -a 2-8:3 -o out%a --wrap 'echo $SLURM_ARRAY_TASK_STEP $SLURM_ARRAY_TASK_MAX'; cat out5"),
+        "3 8"
+    );
     assert_eq!(cluster.run("sbatch -W -a 1-3 --wrap 'exit $((SLURM_ARRAY_TASK_ID == 2 ? 7 : 0))'").code, 7);
 }
 

@@ -9,8 +9,11 @@ fn bad_input_is_refused_by_name() {
     cluster.write("stray", "#!/bin/sh\n#SBATCH time=5\n");
     for (script, cause, code) in [
         ("sbatch --bogus --wrap true", "unrecognized option '--bogus'", 255),
-        ("sbatch --gres=gpu:1 --wrap true", "'--gres' is not supported", 255),
-        ("SBATCH_GRES=gpu:1 sbatch --wrap true", "SBATCH_GRES", 255),
+        ("sbatch --gres=gpu:1 --wrap true", "--gres specification: \"gpu:1\" is not supported", 255),
+        ("sbatch -G1 --wrap true", "'-G' is not supported", 255),
+        ("SBATCH_GPUS=1 sbatch --wrap true", "SBATCH_GPUS", 255),
+        ("srun -n1 true : -n1 true", "heterogeneous", 1),
+        ("sbatch --mail-type=END --mail-user=-oops --wrap true", "not a mail address", 1),
         ("sbatch --n 1 --wrap true", "ambiguous", 255),
         ("sbatch -t 1:2:3:4 --wrap true", "Invalid --time specification", 255),
         ("srun --mem=1X true", "Invalid --mem specification", 255),
@@ -32,7 +35,7 @@ fn bad_input_is_refused_by_name() {
         ("scancel", "No job identification provided", 1),
         ("scancel 1x", "Invalid job id 1x", 1),
         ("scontrol hold 999", "Invalid job id specified for job 999", 1),
-        ("scontrol show node n9", "Node n9 not found", 1),
+        ("scontrol show node n9 >&2", "Node n9 not found", 1),
         ("squeue -j 999", "Invalid job id specified", 1),
         ("squeue -t sleepy", "sleepy", 1),
         ("sacct -o Nonsense", "Invalid field requested: \"Nonsense\"", 1),

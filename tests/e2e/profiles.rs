@@ -97,13 +97,13 @@ fn the_series_agree_with_accounting() {
     });
 }
 
-/// The load is measured in CPU time and paced by the clock, so a busy machine does not change it.
 #[test]
+#[ignore = "it needs a free core, so deploy/test runs it after the others"]
 fn a_known_load_shows_in_every_full_interval() {
     let cluster = Cluster::start();
     cluster.write(
         "load.py",
-        "import os, time\nos.nice(-20 * (os.getuid() == 0))\nchunk = bytes(10 << 20)\nbegin = time.monotonic()\n\
+        "import time\nchunk = bytes(10 << 20)\nbegin = time.monotonic()\n\
          with open('scratch', 'w+b', buffering=0) as file:\n  for cycle in range(13):\n    spent = time.process_time()\n    \
          file.seek(0); file.write(chunk); file.write(chunk); file.seek(0); file.read(len(chunk))\n    \
          while time.process_time() < spent + 0.41: pass\n    time.sleep(max(0, begin + cycle + 1 - time.monotonic()))\n",

@@ -65,13 +65,14 @@ fn requests() -> impl Strategy<Value = Request> {
             required: required.into_iter().collect(),
             excluded: excluded.into_iter().collect(),
             exclusive,
-            all_memory: false,
+            ..Request::default()
         }
     })
 }
 
 fn happenings() -> impl Strategy<Value = Happening> {
-    let kinds = prop::sample::select(&["after", "afterany", "afterok", "afternotok", "singleton,after"][..]);
+    let kinds =
+        prop::sample::select(&["after", "afterany", "afterok", "afternotok", "aftercorr", "singleton,after"][..]);
     let actions = prop::sample::select(vec![
         Action::Cancel,
         Action::Hold { by_user: true },
@@ -144,10 +145,13 @@ impl World {
                 let dependency =
                     waits_for.map(|(kind, job)| format!("{kind}:{job}").parse().unwrap()).unwrap_or_default();
                 let script = vec![(self.tokens % 3) as u8].into();
-                let submitted =
-                    self.core.submit(Owner::default(), Submit { token, spec, script, dependency, ..Submit::default() });
-                if let Some(job) = submitted.ok().filter(|job| job.warning.is_some()) {
-                    self.core.control(Uid::ROOT, Control::of(job.job, Action::Cancel));
+                let submitted = self.core.submit(
+                    Owner::default(),
+                    &[],
+                    Submit { token, spec, script, dependency, ..Submit::default() },
+                );
+                if let Some(job) = submitted.ok().filter(|job| !job.warnings.is_empty()) {
+                    self.core.control(Uid::ROOT, &[], Control::of(job.job, Action::Cancel));
                 }
             }
             Happening::Step { job, tasks, exact } => {
@@ -165,6 +169,7 @@ impl World {
             Happening::Act { job, task, action } => {
                 self.core.control(
                     Uid::ROOT,
+                    &[],
                     Control::of(Selector { job: JobId(job), tasks: task.map(IndexSet::one), step: None }, action),
                 );
             }
@@ -257,7 +262,7 @@ proptest! {
             world.commit();
         }
         let filter = Filter { states: vec![JobState::Pending, JobState::Completing], ..Filter::default() };
-        world.core.control(Uid::ROOT, Control { filter, action: Action::Release });
+        world.core.control(Uid::ROOT, &[], Control { filter, action: Action::Release });
         world.commit();
         while !world.running.is_empty() {
             world.end_part(0, 0);

@@ -85,8 +85,14 @@ impl Preparer {
         let mut tasks = Vec::new();
         for (local, rank) in ranks.into_iter().enumerate() {
             let bound = binder.bind(rank, local)?;
+            let command = step.spec.command_of(rank);
+            anyhow::ensure!(
+                command.is_some() || step.spec.programs.is_empty(),
+                "No executable program specified for task {rank}"
+            );
             tasks.push(TaskPlan {
                 rank,
+                command,
                 environment: format!("SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0").into(),
                 streams: files.endpoints(rank),
                 terminal: streams.terminal.filter(|_| rank == 0),

@@ -72,6 +72,8 @@ pub struct PartPlan {
 #[derive(Serialize, Deserialize)]
 pub struct TaskPlan {
     pub rank: u32,
+    /// Unset: the part's.
+    pub command: Option<Vec<Bytes>>,
     pub environment: Bytes,
     /// Standard input, output and error.
     pub streams: [Endpoint; 3],

@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use muster_host::{config::read_file, machine};
 use muster_schemas::{
-    config::{Config, Loader, key_of, keys::Key},
+    config::{
+        Config, Loader, key_of,
+        keys::{Key, hint},
+    },
     directory::ClusterDir,
     subjects::is_valid_name,
     text::{digits, without_bom},
@@ -67,7 +70,7 @@ impl Wishes {
 fn subject_of(line: &str) -> (String, Option<&str>) {
     let key = key_of(line);
     let name = line.split_once('=').and_then(|(_, rest)| rest.split_whitespace().next());
-    let is_entity = key == "nodename" || key == "partitionname";
+    let is_entity = ["nodename", "nodeset", "partitionname"].contains(&key.as_str());
     (key, name.filter(|_| is_entity))
 }
 
@@ -75,7 +78,10 @@ fn edit(text: &str, setting: &str) -> Result<String> {
     let (key, value) = setting.split_once('=').with_context(|| format!("--set takes KEY=VALUE, not \"{setting}\""))?;
     let subject = subject_of(setting);
     ensure!(!setting.contains('\n'), "--set takes one line at a time");
-    ensure!(subject.1.is_some() || Key::find(key.trim()).is_some(), "--set: the key {key} is unknown or not supported");
+    ensure!(
+        subject.1.is_some() || Key::find(key.trim()).is_some() || hint(key.trim()).is_some(),
+        "--set: the key {key} is unknown or not supported"
+    );
     let mut replacement = (!value.trim().is_empty()).then(|| format!("{setting}\n"));
     let (mut edited, mut is_dropped, mut is_continued) = (String::new(), false, false);
     for line in text.lines() {

@@ -1,5 +1,6 @@
-//! `muster up`, `env`, `down` and `status`.
+//! `muster up`, `env`, `down`, `status` and `check`.
 
+mod check;
 mod configure;
 mod down;
 mod status;
@@ -47,6 +48,8 @@ enum Verb {
         #[arg(long)]
         json: bool,
     },
+    /// List each key of a slurm.conf as honoured, irrelevant or unsupported; exit 1 if any is unsupported
+    Check { file: Option<PathBuf> },
     /// List the names under which this program is a Slurm command
     Commands,
 }
@@ -72,6 +75,11 @@ pub fn run() -> Result<u8> {
         }
         Verb::Down { dir, cancel } => down::run(&existing(dir)?, cancel)?,
         Verb::Status { dir, json } => return status::run(&existing(dir)?, json),
+        Verb::Check { file } => {
+            return check::run(
+                &file.or(std::env::var_os("SLURM_CONF").map(PathBuf::from)).unwrap_or(locate::cluster().config()),
+            );
+        }
         Verb::Commands => crate::slurm::COMMANDS.iter().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
     }
     Ok(0)

@@ -1,6 +1,7 @@
 //! Slurm's commands: parsers and printers over Muster's own requests and records.
 
 mod fields;
+mod json;
 mod sacct;
 mod salloc;
 mod sbatch;

@@ -41,6 +41,8 @@ struct Options {
     has_states: bool,
     all_users: bool,
     jobs_only: bool,
+    json: bool,
+    truncate: bool,
     clusters: Vec<String>,
 }
 
@@ -75,6 +77,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.how.list_fields, true)),
     value("j,jobs", "ids", "only these jobs or steps")
         .does(|o, v| add(&mut o.query.filter.jobs, Selector::parse_list(v).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| verbatim(1, format!("sacct: fatal: Bad job/step specified: {v}")))?)),
+    flag("json", "print the records as JSON")
+        .does(|o, _| put(&mut o.json, true)),
     flag("local", "only this cluster, as always")
         .does(|_, _| Ok(())),
     flag("l,long", "many columns")
@@ -97,6 +101,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.query.since, values::time(v, Lean::Today)?)),
     value("s,state", "states", "only jobs in these states during the window")
         .does(|o, v| { o.has_states = true; add(&mut o.query.filter.states, values::states(v)?) }),
+    flag("T,truncate", "cut start and end times to the window")
+        .does(|o, _| put(&mut o.truncate, true)),
     value("u,user", "users", "only these users' jobs").or(&["uid"])
         .does(|o, v| add(&mut o.query.filter.users, users::find_all(v)?)),
     value("units", "K|M|G|T|P", "show sizes in this unit")
@@ -110,11 +116,12 @@ static SACCT: Command<Options> = Command::new(
     "",
     TABLE,
     "array x,associations B,batch-script c,completion C,constraints env-vars expand-patterns federation f,file F,flags g,gid \
-     group json i,nnodes I,ncpus q,qos R,reason K,timelimit-max k,timelimit-min T,truncate use-local-uid v,verbose whole-hetjob yaml",
+     group i,nnodes I,ncpus q,qos R,reason K,timelimit-max k,timelimit-min use-local-uid v,verbose whole-hetjob yaml",
 );
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { mut query, how, has_states, all_users, jobs_only, clusters }, operands) = SACCT.read(arguments)?;
+    let (Options { mut query, how, has_states, all_users, jobs_only, json, truncate, clusters }, operands) =
+        SACCT.read(arguments)?;
     ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
     if how.list_fields {
         return layout::list_names(of_sacct());
@@ -139,20 +146,34 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if let Some((since, until)) = query.since.zip(query.until) {
         ensure!(since <= until, "the start of the window (-S, midnight by default) is after its end (-E)");
     }
+    let needs_usage = json || report.needs_usage();
     // A job's own CPU time is the sum of its steps'.
-    (query.with_steps, query.with_usage) = (!jobs_only || report.needs_usage(), report.needs_usage());
+    (query.with_steps, query.with_usage) = (!jobs_only || needs_usage, needs_usage);
 
     let mut client = locate::connect()?;
-    let records = client.call(&query)?;
+    let mut records = client.call(&query)?;
     if let Some(other) = clusters.iter().find(|name| !["all", "-1", &records.cluster].contains(&name.as_str())) {
         anyhow::bail!("this cluster is {}, and knows no cluster {other}", records.cluster);
     }
     let mut style = Style::new(how.units);
     style.cluster = records.cluster;
+    records.jobs.retain(|_| !is_hopeless);
+    let runs =
+        records.jobs.iter_mut().flat_map(|job| job.steps.iter_mut().map(|step| &mut step.run).chain([&mut job.run]));
+    for run in runs.filter(|run| truncate && run.started.is_some()) {
+        let cut = |time: Time| time.min(query.until.unwrap_or(style.now)).max(query.since.unwrap_or_default());
+        (run.started, run.ended) = (run.started.map(cut), Some(cut(run.ended.unwrap_or(style.now))));
+    }
+    if json {
+        return super::json::print(
+            "jobs",
+            records.jobs.iter().map(|job| super::json::accounted(job, !jobs_only, &style)),
+        );
+    }
     let (steps, wholes): (Vec<_>, Vec<_>) = query.filter.jobs.iter().partition(|selector| selector.step.is_some());
     let mut by_step: HashSet<_> = steps.iter().map(|selector| selector.job).collect();
     wholes.iter().for_each(|selector| _ = by_step.remove(&selector.job));
-    let rows = records.jobs.into_iter().filter(|_| !is_hopeless).map(Rc::new).flat_map(|job| {
+    let rows = records.jobs.into_iter().map(Rc::new).flat_map(|job| {
         let steps = (0..if jobs_only { 0 } else { job.steps.len() }).map(Some);
         let own_row = (jobs_only || !by_step.contains(&job.id) && !by_step.contains(&job.family)).then_some(None);
         own_row.into_iter().chain(steps).map(move |step| Row { job: job.clone(), step, pids: None })

@@ -53,7 +53,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         operands.first().map(std::path::absolute).transpose()?.unwrap_or_default().to_string_lossy().into_owned();
     let arguments = operands.into_iter().skip(1).map(|word| word.into_vec().into()).collect();
     submit.spec.batch = Some(Batch { path, arguments, streams: streams(&options), ..Batch::default() });
-    (submit.script, submit.context) = (script.into(), context::capture(&options, true));
+    (submit.script, submit.context) = (script.into(), context::capture(&options, true)?);
 
     let mut client = locate::connect()?;
     let job = submit::accepted("sbatch", "Batch job submission failed", client.call(&submit))?;

@@ -1,11 +1,11 @@
 //! `seff`: how much of what a job was given it used.
 
-use std::{ffi::OsString, io::Write, rc::Rc};
+use std::{ffi::OsString, io::Write};
 
 use anyhow::{Result, bail, ensure};
 use muster::{failure::verbatim, locate, options::Command};
 use muster_schemas::{
-    accounting::JobRecord,
+    accounting::{JobRecord, StepRecord},
     api::{accounting::QueryJobs, scheduler::Filter},
     ids::Selector,
     job::JobState,
@@ -13,8 +13,6 @@ use muster_schemas::{
     time::Time,
     usage::Metric,
 };
-
-use super::fields::accounted::Row;
 
 static SEFF: Command<()> = Command::new("seff", "job_id", &[], "d,debug");
 
@@ -27,7 +25,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let records =
         locate::connect()?.call(&QueryJobs { filter, with_steps: true, with_usage: true, ..QueryJobs::default() })?;
     let job = records.jobs.into_iter().find(|job| selector.tasks.is_some() || job.id == selector.job);
-    let lines = describe(Rc::new(job.ok_or_else(|| verbatim(2, "Job not found."))?), &records.cluster);
+    let lines = describe(&job.ok_or_else(|| verbatim(2, "Job not found."))?, &records.cluster);
     writeln!(std::io::stdout(), "{}", lines.join("\n"))?;
     Ok(0)
 }
@@ -41,7 +39,7 @@ fn percent(part: f64, whole: f64) -> String {
     format!("{:.2}%", if whole > 0.0 { 100.0 * part / whole } else { 0.0 })
 }
 
-fn describe(job: Rc<JobRecord>, cluster: &str) -> Vec<String> {
+fn describe(job: &JobRecord, cluster: &str) -> Vec<String> {
     let (run, now) = (&job.run, Time::now());
     let mut lines = vec![format!("Job ID: {}", job.id)];
     lines.extend((!job.array_id.is_empty()).then(|| format!("Array Job ID: {}", job.array_id)));
@@ -63,7 +61,7 @@ fn describe(job: Rc<JobRecord>, cluster: &str) -> Vec<String> {
     }
     // Exact times, so that a job of a second or two is not said to have used more than it had.
     let core_us = run.ended.unwrap_or(now).since(started).as_micros() as f64 * run.cpus as f64;
-    let (cpu_us, _) = Row { job: job.clone(), step: None, pids: None }.cpu_us();
+    let (cpu_us, _) = StepRecord::cpu_us(&job.steps);
     let peak = job
         .steps
         .iter()

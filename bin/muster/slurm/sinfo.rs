@@ -125,7 +125,7 @@ impl Options {
                 [Condition::of(node), Condition::of_load(node)].map(|condition| Condition::NAMES[condition as usize]);
             match state.as_str() {
                 "all" => true,
-                "drain" => node.status.drain.is_some(),
+                "drain" => matches!(Condition::of(node), Condition::Drained | Condition::Draining),
                 "no_respond" => !node.status.responding,
                 "alloc" | "allocated" => node.allocated.cpus > 0,
                 _ => names.iter().any(|(long, short)| long == state || short == state),

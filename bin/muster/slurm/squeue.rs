@@ -35,6 +35,7 @@ struct Options {
     has_states: bool,
     format: Option<Format>,
     sort: Option<String>,
+    json: bool,
     long: bool,
     start: bool,
     steps: bool,
@@ -68,6 +69,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.interval, values::interval(v)?)),
     optional("j,jobs", "ids", "only these jobs")
         .does(add_jobs),
+    flag("json", "print the jobs as JSON")
+        .does(|o, _| put(&mut o.json, true)),
     flag("local", "only this cluster, as always")
         .does(|_, _| Ok(())),
     flag("l,long", "more columns")
@@ -100,7 +103,7 @@ static SQUEUE: Command<Options> = Command::new(
     "squeue",
     "",
     TABLE,
-    "M,clusters expand-patterns federation hide json L,licenses notme only-job-state P,priority q,qos R,reservation \
+    "M,clusters expand-patterns federation hide L,licenses notme only-job-state P,priority q,qos R,reservation \
      running-over running-under sibling v,verbose yaml",
 );
 
@@ -124,6 +127,11 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
     let listing = client.call(&ListJobs { filter: options.filter.clone(), with_steps: options.steps })?;
     if let ([_], [_]) = (&options.filter.jobs[..], &listing.unknown[..]) {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
+    }
+    if options.json {
+        anyhow::ensure!(!options.steps, "--json is not supported for steps");
+        let style = Style::new(options.units);
+        return super::json::print("jobs", listing.jobs.0.iter().map(|job| super::json::job(job, &style))).map(drop);
     }
     let default = match options {
         Options { steps: true, .. } => "%.15i %.8j %.9P %.8u %.9M %N",

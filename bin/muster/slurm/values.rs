@@ -14,7 +14,7 @@ use muster_schemas::{
 };
 
 /// Slurm's states that no Muster job is ever in. Scripts list them, and they match nothing.
-const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING DL DEADLINE PR PREEMPTED RD RESV_DEL_HOLD RF REQUEUE_FED RH \
+const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING PR PREEMPTED RD RESV_DEL_HOLD RF REQUEUE_FED RH \
                              REQUEUE_HOLD RS RESIZING RV REVOKED SI SIGNALING SE SPECIAL_EXIT SO STAGE_OUT ST STOPPED S \
                              SUSPENDED EXPEDITING";
 
@@ -43,12 +43,16 @@ pub fn hosts(text: &str) -> Result<Vec<Name>> {
     if text.contains('/') { host_file(text) } else { Ok(hostlist::expand(text)?) }
 }
 
-pub fn host_file(path: &str) -> Result<Vec<Name>> {
+pub fn text_file(path: &str) -> Result<String> {
     let bytes =
         muster_host::config::read_file(path.as_ref()).map_err(|error| anyhow!("cannot read {path}: {error}"))?;
     let is_text = bytes.len() as u64 <= muster_schemas::limits::CONFIG_BYTES && !bytes.contains(&0);
     anyhow::ensure!(is_text, "{path} is too large, or not UTF-8 text");
-    let text = String::from_utf8_lossy(muster_schemas::text::without_bom(&bytes));
+    Ok(String::from_utf8_lossy(muster_schemas::text::without_bom(&bytes)).into_owned())
+}
+
+pub fn host_file(path: &str) -> Result<Vec<Name>> {
+    let text = text_file(path)?;
     let hosts = hostlist::expand(&text.lines().filter_map(|line| line.split('#').next()).join(" "))?;
     anyhow::ensure!(!hosts.is_empty(), "{path} names no host");
     Ok(hosts)

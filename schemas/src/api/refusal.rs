@@ -29,6 +29,10 @@ pub enum Refusal {
     NoPartition,
     #[error("Required partition not available (inactive or drain)")]
     PartitionClosed,
+    #[error("User's group not permitted to use this partition: {0}")]
+    PartitionForbidden(String),
+    #[error("Requested time limit is invalid (missing or exceeds some limit): the job cannot end by its deadline")]
+    Deadline,
     #[error("Invalid node name specified: {0}")]
     UnknownNode(String),
     #[error("Invalid node state transition")]

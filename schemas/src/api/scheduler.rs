@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Refusal, calls};
 use crate::{
-    config::{Config, PartitionConfig},
+    config::{Alteration, Config, Memory, PartitionConfig},
     dependency::Dependency,
     ids::{JobId, Name, Selector, StepKey, Token, Uid},
     job::{Exit, JobSpec, JobState, Jobs, WholeJob},
     node::NodeView,
+    request::{NodeRange, Share},
     step::{Step, StepSpec},
     subjects::Service,
     time::{Time, TimeLimit},
@@ -30,6 +31,7 @@ calls! {
     GetScript: "script" -> Bytes;
     ListNodes: "nodes" -> Nodes;
     DrainNodes: "drain" -> ();
+    Alter: "alter" -> ();
     GetConfig: "config" -> Arc<Config>;
     Reconfigure: "reconfigure" -> ();
     Pause: "pause" -> ();
@@ -59,13 +61,25 @@ pub struct Submit {
     pub hold: bool,
     pub begin: Option<Time>,
     pub dependency: Dependency,
+    /// Check it and say when it could start, but make no job.
+    pub test_only: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Submitted {
     pub job: JobId,
-    /// Why it can never start as the cluster stands.
-    pub warning: Option<String>,
+    /// Why it can never start as the cluster stands, or why its mail will not be sent.
+    pub warnings: Vec<String>,
+    /// The answer to a test.
+    pub estimate: Option<Estimate>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Estimate {
+    pub start: Time,
+    pub partition: Name,
+    pub shares: Vec<Share>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -184,12 +198,29 @@ pub struct JobUpdate {
     pub name: Option<String>,
     pub comment: Option<String>,
     pub time_limit: Option<TimeLimit>,
+    /// Seconds to add to the time limit.
+    pub more_time: Option<i64>,
     pub throttle: Option<u32>,
-    /// This and the rest can change only while it is pending.
+    pub requeue: Option<bool>,
+    pub while_pending: PendingUpdate,
+}
+
+/// What can change only while a job is pending.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PendingUpdate {
+    pub account: Option<String>,
     pub partitions: Option<Vec<Name>>,
     pub nice: Option<i32>,
     pub begin: Option<Time>,
     pub dependency: Option<Dependency>,
+    pub nodes: Option<NodeRange>,
+    pub tasks: Option<u32>,
+    pub cpus_per_task: Option<u32>,
+    pub memory: Option<Memory>,
+    pub labels: Option<Vec<Vec<Name>>>,
+    pub required: Option<Vec<Name>>,
+    pub excluded: Option<Vec<Name>>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -227,10 +258,16 @@ pub struct DrainNodes {
     pub nodes: Vec<Name>,
     /// Unset: put them back in service.
     pub reason: Option<String>,
+    /// End their jobs as well.
+    pub is_down: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetConfig {}
+
+/// Changes the configuration until that same setting is edited in `slurm.conf`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Alter(pub Alteration);
 
 /// Reads `slurm.conf` again.
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use itertools::Itertools;
 
 use super::{
-    DefaultMemory, NodeConfig, PartitionConfig, PartitionState,
+    Memory, NodeConfig, PartitionConfig, PartitionState,
     keys::{default_memory, flag, number},
 };
 use crate::{
@@ -59,6 +59,8 @@ pub(super) fn nodes<'a>(
             "threadspercore" => node.threads_per_core = count()?,
             "feature" | "features" => node.labels = text.split(',').map(Name::from).collect(),
             "weight" => node.weight = number(text, 0..=u32::MAX)?,
+            "tmpdisk" => node.tmp_mb = number(text, 0..=limits::AMOUNT)?,
+            "port" => {}
             "boards" => return Ok(text == "1"),
             "state" => return Ok(["unknown", "idle"].contains(&text.to_ascii_lowercase().as_str())),
             // Every node runs on this host.
@@ -81,8 +83,15 @@ pub(super) fn nodes<'a>(
     names.into_iter().map(|name| Ok(NodeConfig { name: checked(name)?, ..node.clone() })).collect()
 }
 
-pub(super) fn partition(name: &str, pairs: &Pairs, nodes: &[NodeConfig]) -> Result<PartitionConfig, String> {
-    let mut partition = PartitionConfig { name: checked(name.into())?, ..PartitionConfig::default() };
+pub(super) fn empty_partition(name: &str) -> Result<PartitionConfig, String> {
+    Ok(PartitionConfig { name: checked(name.into())?, ..PartitionConfig::default() })
+}
+
+pub(super) fn partition(
+    mut partition: PartitionConfig,
+    pairs: &Pairs,
+    nodes: &[NodeConfig],
+) -> Result<PartitionConfig, String> {
     each_pair(pairs.iter(), |key, text| {
         let is = |word: &str| text.eq_ignore_ascii_case(word);
         match key {
@@ -99,10 +108,17 @@ pub(super) fn partition(name: &str, pairs: &Pairs, nodes: &[NodeConfig]) -> Resu
             "minnodes" => partition.min_nodes = number(text, 0..=u32::MAX)?,
             "maxnodes" if is("unlimited") || is("infinite") => partition.max_nodes = None,
             "maxnodes" => partition.max_nodes = Some(number(text, 0..=u32::MAX)?),
-            "defmempercpu" => partition.default_memory = default_memory(text, DefaultMemory::PerCpu)?,
-            "defmempernode" => partition.default_memory = default_memory(text, DefaultMemory::PerNode)?,
-            "allowgroups" | "allowaccounts" | "allowqos" => return Ok(is("all")),
-            "oversubscribe" | "hidden" | "rootonly" => return Ok(is("no")),
+            "defmempercpu" => partition.default_memory = default_memory(text, Memory::PerCpu)?,
+            "defmempernode" => partition.default_memory = default_memory(text, Memory::PerNode)?,
+            "allowgroups" if is("all") => partition.access.groups.clear(),
+            "allowgroups" => partition.access.groups = text.split(',').map(Name::from).collect(),
+            "rootonly" => partition.access.root_only = flag(text)?,
+            "allowaccounts" | "allowqos" | "allocnodes" => return Ok(is("all")),
+            "oversubscribe" | "hidden" | "disablerootjobs" | "exclusiveuser" | "lln" | "reqresv" => {
+                return Ok(is("no"));
+            }
+            "prioritytier" | "priorityjobfactor" => return Ok(text == "1"),
+            "preemptmode" => return Ok(is("off")),
             _ => return Ok(false),
         }
         Ok(true)

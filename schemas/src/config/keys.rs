@@ -4,13 +4,15 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use itertools::Itertools;
 
-use super::{DefaultMemory, Settings};
+use super::{Memory, Settings};
 use crate::{
     limits,
     step::Series,
     subjects,
     text::{Invalid, digits, size},
 };
+
+const NULL: &str = "(null)";
 
 pub struct Key {
     pub name: &'static str,
@@ -22,8 +24,6 @@ pub enum Meaning {
     Setting(fn(&mut Settings, &str) -> Result<(), Invalid>, fn(&Settings) -> Option<String>),
     /// Muster always behaves as these values ask, and refuses others. The first is the one shown.
     Fixed(&'static [&'static str]),
-    /// It tunes a part of Slurm that Muster does not have.
-    Hint,
 }
 
 const fn setting(
@@ -38,10 +38,6 @@ const fn fixed(name: &'static str, values: &'static [&'static str]) -> Key {
     Key { name, meaning: Meaning::Fixed(values) }
 }
 
-const fn hint(name: &'static str) -> Key {
-    Key { name, meaning: Meaning::Hint }
-}
-
 macro_rules! number {
     ($name:literal, $field:ident, $range:expr, $unit:literal) => {
         setting(
@@ -52,13 +48,25 @@ macro_rules! number {
     };
 }
 
+/// Keys that place or tune a part of Slurm that Muster does not have. They are shown back, and do nothing.
+pub const HINTS: &str = "AccountingStorageBackupHost AccountingStorageHost AccountingStoragePass AccountingStoragePort \
+    AccountingStorageUser AuthInfo AuthType BatchStartTimeout CommunicationParameters CredType DebugFlags EioTimeout \
+    GroupUpdateForce GroupUpdateTime LogTimeFormat MaxDBDMsgs MessageTimeout PluginDir SlurmctldAddr SlurmctldDebug \
+    SlurmctldHost SlurmctldLogFile SlurmctldPidFile SlurmctldPort SlurmctldSyslogDebug SlurmctldTimeout SlurmdDebug \
+    SlurmdLogFile SlurmdPidFile SlurmdPort SlurmdSpoolDir SlurmdSyslogDebug SlurmdUser SlurmSchedLogFile SlurmSchedLogLevel \
+    SlurmUser SrunPortRange StateSaveLocation TCPTimeout TreeWidth";
+
+/// Its usual spelling, if the key is a hint.
+pub fn hint(name: &str) -> Option<&'static str> {
+    HINTS.split(' ').find(|hint| hint.eq_ignore_ascii_case(name))
+}
+
 pub static KEYS: &[Key] = &[
     fixed("AccountingStorageEnforce", &["none"]),
     fixed("AccountingStorageTRES", &["cpu,mem,energy,node,billing,fs/disk,vmem,pages"]),
     fixed("AccountingStorageType", &["accounting_storage/slurmdbd"]),
     fixed("AcctGatherEnergyType", &["acct_gather_energy/rapl"]),
     fixed("AcctGatherProfileType", &["acct_gather_profile/hdf5"]),
-    hint("AuthType"),
     setting(
         "ClusterName",
         |settings, text| {
@@ -69,18 +77,18 @@ pub static KEYS: &[Key] = &[
     ),
     setting(
         "DefMemPerCPU",
-        |settings, text| default_memory(text, DefaultMemory::PerCpu).map(|memory| settings.default_memory = memory),
+        |settings, text| default_memory(text, Memory::PerCpu).map(|memory| settings.default_memory = memory),
         |settings| match settings.default_memory {
-            Some(DefaultMemory::PerCpu(megabytes)) => Some(megabytes.to_string()),
+            Some(Memory::PerCpu(megabytes)) => Some(megabytes.to_string()),
             _ => None,
         },
     ),
     setting(
         "DefMemPerNode",
-        |settings, text| default_memory(text, DefaultMemory::PerNode).map(|memory| settings.default_memory = memory),
+        |settings, text| default_memory(text, Memory::PerNode).map(|memory| settings.default_memory = memory),
         |settings| match settings.default_memory {
-            Some(DefaultMemory::PerNode(megabytes)) => Some(megabytes.to_string()),
-            Some(DefaultMemory::PerCpu(_)) => None,
+            Some(Memory::PerNode(megabytes)) => Some(megabytes.to_string()),
+            Some(Memory::PerCpu(_)) => None,
             None => Some("UNLIMITED".into()),
         },
     ),
@@ -111,11 +119,23 @@ pub static KEYS: &[Key] = &[
     ),
     fixed("KillOnBadExit", &["0"]),
     number!("KillWait", kill_wait_seconds, 0..=65_533, " sec"),
+    setting(
+        "MailDomain",
+        |settings, text| {
+            settings.mail_domain = Some(text.into());
+            subjects::is_valid_name(text).then_some(()).ok_or_else(|| Invalid::new("domain", text))
+        },
+        |settings| Some(settings.mail_domain.clone().unwrap_or("(null)".into())),
+    ),
+    setting(
+        "MailProg",
+        |settings, text| absolute(text).map(|path| settings.mail_program = path),
+        |settings| Some(settings.mail_program.display().to_string()),
+    ),
     number!("MaxArraySize", max_array_size, 0..=limits::ARRAY_INDEX + 1, ""),
     number!("MaxJobCount", max_job_count, 1..=u32::MAX, ""),
     fixed("MaxMemPerNode", &["UNLIMITED", "0"]),
     number!("MaxStepCount", max_step_count, 1..=u32::MAX, ""),
-    hint("MessageTimeout"),
     number!("MinJobAge", min_job_age_seconds, 0..=u32::MAX, " sec"),
     fixed("MpiDefault", &["none"]),
     fixed("PreemptMode", &["OFF"]),
@@ -129,10 +149,7 @@ pub static KEYS: &[Key] = &[
     ),
     setting(
         "ProfileHDF5Dir",
-        |settings, text| {
-            settings.profile_dir = Some(PathBuf::from(text));
-            text.starts_with('/').then_some(()).ok_or_else(|| Invalid::new("absolute path", text))
-        },
+        |settings, text| absolute(text).map(|path| settings.profile_dir = Some(path)),
         |settings| settings.profile_dir.as_ref().map(|dir| dir.display().to_string()),
     ),
     fixed("PropagateResourceLimits", &["ALL"]),
@@ -142,23 +159,40 @@ pub static KEYS: &[Key] = &[
     setting(
         "SelectTypeParameters",
         |settings, text| {
-            settings.count_memory = match text.to_ascii_uppercase().as_str() {
-                "CR_CPU_MEMORY" => true,
-                "CR_CPU" => false,
-                _ => return Err(Invalid::new("or unsupported value", text)),
-            };
-            Ok(())
+            let unit = text.to_ascii_uppercase();
+            (settings.whole_cores, settings.count_memory) = (unit.starts_with("CR_CORE"), unit.ends_with("_MEMORY"));
+            let is_known = ["CR_CPU", "CR_CORE"].contains(&unit.trim_end_matches("_MEMORY"));
+            is_known.then_some(()).ok_or_else(|| Invalid::new("or unsupported value", text))
         },
-        |settings| Some(if settings.count_memory { "CR_CPU_MEMORY" } else { "CR_CPU" }.into()),
+        |settings| {
+            let (unit, memory) =
+                (if settings.whole_cores { "CORE" } else { "CPU" }, if settings.count_memory { "_MEMORY" } else { "" });
+            Some(format!("CR_{unit}{memory}"))
+        },
     ),
-    hint("SlurmctldDebug"),
-    hint("SlurmctldPort"),
-    hint("SlurmctldTimeout"),
-    hint("SlurmdDebug"),
-    hint("SlurmdPort"),
     number!("SlurmdTimeout", node_timeout_seconds, 15..=65_533, " sec"),
-    fixed("TaskPlugin", &["task/cgroup,task/affinity", "task/affinity,task/cgroup", "task/cgroup"]),
+    fixed("TaskPlugin", &["task/cgroup,task/affinity", "task/affinity,task/cgroup", "task/cgroup", "task/affinity"]),
     fixed("TopologyPlugin", &["topology/flat"]),
+    fixed("AllowSpecResourcesUsage", &["no"]),
+    fixed("BurstBufferType", &[NULL]),
+    fixed("DependencyParameters", &[NULL]),
+    fixed("GresTypes", &[NULL]),
+    fixed("InactiveLimit", &["0 sec", "0"]),
+    fixed("JobCompType", &["jobcomp/none"]),
+    fixed("JobSubmitPlugins", &[NULL]),
+    fixed("LaunchParameters", &[NULL]),
+    fixed("Licenses", &[NULL]),
+    fixed("MaxTasksPerNode", &["4096"]),
+    fixed("NodeFeaturesPlugins", &[NULL]),
+    fixed("OverTimeLimit", &["0 min", "0"]),
+    fixed("PreemptType", &[NULL, "preempt/none"]),
+    fixed("PrologFlags", &[NULL]),
+    fixed("SchedulerParameters", &[NULL]),
+    fixed("SlurmctldParameters", &[NULL]),
+    fixed("SwitchType", &[NULL, "switch/none"]),
+    fixed("TmpFS", &["/tmp"]),
+    fixed("TrackWCKey", &["no"]),
+    fixed("WaitTime", &["0 sec", "0"]),
 ];
 
 impl Key {
@@ -170,9 +204,11 @@ impl Key {
         match self.meaning {
             Meaning::Setting(set, _) => return set(settings, text).map_err(|error| error.to_string()),
             Meaning::Fixed(values) if !values.iter().any(|value| value.eq_ignore_ascii_case(text)) => {
-                return Err(format!("\"{text}\" is not supported, only {}", values.join(" or ")));
+                let choices =
+                    values.iter().map(|value| if *value == NULL { "leaving it out" } else { value }).join(" or ");
+                return Err(format!("\"{text}\" is not supported, only {choices}"));
             }
-            Meaning::Fixed(_) | Meaning::Hint => settings.inert.insert(self.name.into(), text.into()),
+            Meaning::Fixed(_) => settings.inert.insert(self.name.into(), text.into()),
         };
         Ok(())
     }
@@ -182,7 +218,6 @@ impl Key {
         match self.meaning {
             Meaning::Setting(_, show) => show(settings),
             Meaning::Fixed(values) => given.or_else(|| Some(values[0].into())),
-            Meaning::Hint => given,
         }
     }
 }
@@ -194,6 +229,10 @@ pub(super) fn number<T: std::str::FromStr + PartialOrd>(
     digits(text).filter(|value| range.contains(value)).ok_or_else(|| Invalid::new("or out-of-range number", text))
 }
 
+fn absolute(text: &str) -> Result<PathBuf, Invalid> {
+    text.starts_with('/').then(|| text.into()).ok_or_else(|| Invalid::new("absolute path", text))
+}
+
 pub(super) fn flag(text: &str) -> Result<bool, Invalid> {
     match text.to_ascii_lowercase().as_str() {
         "yes" | "true" | "1" => Ok(true),
@@ -202,7 +241,7 @@ pub(super) fn flag(text: &str) -> Result<bool, Invalid> {
     }
 }
 
-pub(super) fn default_memory(text: &str, kind: fn(u64) -> DefaultMemory) -> Result<Option<DefaultMemory>, Invalid> {
+pub(super) fn default_memory(text: &str, kind: fn(u64) -> Memory) -> Result<Option<Memory>, Invalid> {
     let megabytes = if text.eq_ignore_ascii_case("unlimited") { 0 } else { size::parse_megabytes(text)? };
     Ok((megabytes > 0).then(|| kind(megabytes)))
 }

@@ -1,5 +1,6 @@
 //! A cluster's configuration, which is written as `slurm.conf`.
 
+mod alter;
 mod entities;
 pub mod keys;
 mod parse;
@@ -9,7 +10,8 @@ use std::{
     path::PathBuf,
 };
 
-pub use parse::{ConfigError, Loader, key_of};
+pub use alter::Alteration;
+pub use parse::{ConfigError, Finding, Loader, Standing, key_of};
 use serde::{Deserialize, Serialize};
 
 use crate::{ids::Name, resources::Resources, step::Series, time::TimeLimit};
@@ -33,13 +35,17 @@ impl Config {
 #[serde(default)]
 pub struct Settings {
     pub cluster_name: String,
-    pub default_memory: Option<DefaultMemory>,
+    pub default_memory: Option<Memory>,
     /// Memory is a resource that jobs use up and are held to.
     pub count_memory: bool,
+    /// Jobs get whole cores, which holds only where a core has one thread.
+    pub whole_cores: bool,
     pub enforce_partition_limits: bool,
     pub first_job_id: u64,
     pub job_requeue: bool,
     pub kill_wait_seconds: u32,
+    pub mail_program: PathBuf,
+    pub mail_domain: Option<String>,
     pub max_array_size: u32,
     pub max_job_count: u32,
     pub max_step_count: u32,
@@ -59,10 +65,13 @@ impl Default for Settings {
             cluster_name: "muster".into(),
             default_memory: None,
             count_memory: true,
+            whole_cores: false,
             enforce_partition_limits: false,
             first_job_id: 1,
             job_requeue: true,
             kill_wait_seconds: 30,
+            mail_program: "/usr/bin/mail".into(),
+            mail_domain: None,
             max_array_size: crate::limits::ARRAY_INDEX + 1,
             max_job_count: 10_000_000,
             max_step_count: 40_000,
@@ -82,9 +91,9 @@ impl Settings {
     }
 }
 
-/// What a job gets when it names no memory, in megabytes.
+/// How a job asks for memory, in megabytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum DefaultMemory {
+pub enum Memory {
     PerCpu(u64),
     PerNode(u64),
 }
@@ -97,6 +106,7 @@ pub struct NodeConfig {
     pub sockets: u32,
     pub cores_per_socket: u32,
     pub threads_per_core: u32,
+    pub tmp_mb: u64,
     pub labels: Vec<Name>,
     /// Lighter nodes are used first.
     pub weight: u32,
@@ -132,7 +142,16 @@ pub struct PartitionConfig {
     pub default_time: Option<TimeLimit>,
     pub min_nodes: u32,
     pub max_nodes: Option<u32>,
-    pub default_memory: Option<DefaultMemory>,
+    pub default_memory: Option<Memory>,
+    pub access: Access,
+}
+
+/// Who may submit to a partition. An empty list restricts nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Access {
+    pub groups: Vec<Name>,
+    pub root_only: bool,
 }
 
 impl PartitionConfig {

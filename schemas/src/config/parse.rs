@@ -10,11 +10,11 @@ use itertools::Itertools;
 use super::{
     Config,
     entities::{self, Pairs},
-    keys::Key,
+    keys::{Key, hint},
 };
 use crate::{
     limits,
-    text::{Invalid, without_bom},
+    text::{Invalid, split_outside_brackets, without_bom},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +22,22 @@ use crate::{
 pub struct ConfigError {
     place: String,
     problem: String,
+}
+
+/// What Muster makes of a key or of a node's or partition's line.
+#[derive(Debug, PartialEq)]
+pub enum Standing {
+    Honoured,
+    Irrelevant,
+    /// Why.
+    Unsupported(String),
+}
+
+#[derive(Debug)]
+pub struct Finding {
+    pub place: String,
+    pub key: String,
+    pub standing: Standing,
 }
 
 /// Builds a [`Config`] from files that `read` supplies.
@@ -32,6 +48,9 @@ pub struct Loader<R> {
     partition_defaults: Pairs,
     /// Where each was written, its name and its words: they may come before the nodes they name.
     partitions: Vec<(String, String, Pairs)>,
+    /// `NodeSet` lines: each name, with the feature or the host list that defines it.
+    node_sets: Vec<(String, Pairs)>,
+    findings: Vec<Finding>,
     bytes_read: u64,
 }
 
@@ -48,35 +67,84 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
             node_defaults: Pairs::new(),
             partition_defaults: Pairs::new(),
             partitions: Vec::new(),
+            node_sets: Vec::new(),
+            findings: Vec::new(),
             bytes_read: 0,
         }
     }
 
-    /// Reads `path`, and the `acct_gather.conf` beside it if there is one.
-    pub fn load(mut self, path: &Path) -> Result<Config, ConfigError> {
+    /// Fails on the first thing that is not supported.
+    pub fn load(self, path: &Path) -> Result<Config, ConfigError> {
+        let (config, findings) = self.survey(path)?;
+        for Finding { place, standing, .. } in findings {
+            if let Standing::Unsupported(problem) = standing {
+                return Err(ConfigError { place, problem });
+            }
+        }
+        match config.nodes.is_empty() {
+            true => Err(ConfigError {
+                place: path.display().to_string(),
+                problem: "no NodeName line defines a node".into(),
+            }),
+            false => Ok(config),
+        }
+    }
+
+    /// Reads `path`, and the `acct_gather.conf` beside it if there is one. It goes on past what is
+    /// not supported, and fails only on what cannot be read.
+    pub fn survey(mut self, path: &Path) -> Result<(Config, Vec<Finding>), ConfigError> {
         let beside = path.with_file_name("acct_gather.conf");
         if !(self.read)(&beside).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             self.include(&beside, 0)?;
         }
         self.include(path, 0)?;
-        let fail = |place: &str, problem| ConfigError { place: place.into(), problem };
-        let file = path.display().to_string();
-        if self.config.nodes.is_empty() {
-            return Err(fail(&file, "no NodeName line defines a node".into()));
+        let (file, nodes) = (path.display().to_string(), &self.config.nodes);
+        let twice = nodes
+            .iter()
+            .map(|node| &node.name)
+            .duplicates()
+            .next()
+            .map(|name| format!("the node {name} is defined twice"));
+        let threaded = nodes.iter().find(|node| self.config.settings.whole_cores && node.threads_per_core > 1);
+        let threaded =
+            threaded.map(|node| format!("CR_Core is supported only with ThreadsPerCore=1, unlike on {}", node.name));
+        for (key, problem) in [("NodeName", twice), ("SelectTypeParameters", threaded)] {
+            problem.into_iter().for_each(|problem| self.note(&file, key.into(), Err(problem)));
         }
-        if let Some(name) = self.config.nodes.iter().map(|node| &node.name).duplicates().next() {
-            return Err(fail(&file, format!("the node {name} is defined twice")));
+        for (place, name, pairs) in std::mem::take(&mut self.partitions) {
+            let result = self.partition(&name, pairs);
+            self.note(&place, format!("PartitionName={name}"), result);
         }
-        for (place, name, pairs) in &self.partitions {
-            let partition =
-                entities::partition(name, pairs, &self.config.nodes).map_err(|problem| fail(place, problem))?;
-            if self.config.partition(name).is_some() {
-                return Err(fail(place, format!("the partition {name} is defined twice")));
-            }
-            self.config.partitions.iter_mut().for_each(|earlier| earlier.is_default &= !partition.is_default);
-            self.config.partitions.push(partition);
+        Ok((self.config, self.findings))
+    }
+
+    fn note(&mut self, place: &str, key: String, result: Result<Standing, String>) {
+        self.findings.push(Finding {
+            place: place.into(),
+            key,
+            standing: result.unwrap_or_else(Standing::Unsupported),
+        });
+    }
+
+    fn partition(&mut self, name: &str, mut pairs: Pairs) -> Result<Standing, String> {
+        if self.config.partition(name).is_some() {
+            return Err(format!("the partition {name} is defined twice"));
         }
-        Ok(self.config)
+        for (_, list) in pairs.iter_mut().filter(|(key, _)| key.eq_ignore_ascii_case("nodes")) {
+            let members = |item: &str| match self.node_sets.iter().find(|(name, _)| name == item) {
+                Some((_, definition)) => definition.iter().map(|(key, value)| self.set_members(key, value)).join(","),
+                None => item.into(),
+            };
+            *list = split_outside_brackets(list).map(members).collect_vec().join(",");
+        }
+        let partition = entities::partition(entities::empty_partition(name)?, &pairs, &self.config.nodes)?;
+        self.config.put_partition(partition);
+        Ok(Standing::Honoured)
+    }
+
+    fn set_members(&self, key: &str, value: &str) -> String {
+        let labelled = self.config.nodes.iter().filter(|node| node.labels.iter().any(|label| **label == *value));
+        if key.eq_ignore_ascii_case("feature") { labelled.map(|node| &node.name).join(",") } else { value.into() }
     }
 
     fn include(&mut self, path: &Path, depth: usize) -> Result<(), ConfigError> {
@@ -106,6 +174,18 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
         Ok(())
     }
 
+    fn setting(&mut self, key: &str, value: String) -> Result<Standing, String> {
+        if let Some(name) = hint(key) {
+            self.config.settings.inert.insert(name.into(), value);
+            return Ok(Standing::Irrelevant);
+        }
+        let known = Key::find(key).ok_or_else(|| format!("the key {key} is unknown or not supported"))?;
+        if !value.is_empty() {
+            known.set(&mut self.config.settings, &value).map_err(|problem| format!("{key}: {problem}"))?;
+        }
+        Ok(Standing::Honoured)
+    }
+
     fn line(&mut self, line: &str, place: &str) -> Result<(), String> {
         let mut pairs = pairs(line)?.into_iter();
         while let Some((key, value)) = pairs.next() {
@@ -114,20 +194,32 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
                 ("partitionname", true) => self.partition_defaults.extend(&mut pairs),
                 ("nodename", false) => {
                     let own = pairs.by_ref().collect_vec();
-                    self.config.nodes.extend(entities::nodes(&value, self.node_defaults.iter().chain(&own))?);
+                    let nodes = entities::nodes(&value, self.node_defaults.iter().chain(&own));
+                    let result = nodes.map(|nodes| self.config.nodes.extend(nodes)).map(|()| Standing::Honoured);
+                    self.note(place, format!("NodeName={value}"), result);
                     if self.config.nodes.len() > limits::HOSTS {
                         return Err(format!("there are more than {} nodes", limits::HOSTS));
                     }
+                }
+                ("nodeset", _) => {
+                    let definition = pairs.by_ref().collect_vec();
+                    let odd = definition
+                        .iter()
+                        .find(|(key, _)| !["nodes", "feature"].contains(&key.to_ascii_lowercase().as_str()));
+                    self.note(
+                        place,
+                        format!("NodeSet={value}"),
+                        odd.map_or(Ok(Standing::Honoured), |(key, _)| Err(format!("{key} is unknown"))),
+                    );
+                    self.node_sets.push((value, definition));
                 }
                 ("partitionname", false) => {
                     let words = self.partition_defaults.iter().cloned().chain(&mut pairs).collect();
                     self.partitions.push((place.into(), value, words));
                 }
                 _ => {
-                    let known = Key::find(&key).ok_or_else(|| format!("the key {key} is unknown or not supported"))?;
-                    if !value.is_empty() {
-                        known.set(&mut self.config.settings, &value).map_err(|problem| format!("{key}: {problem}"))?;
-                    }
+                    let result = self.setting(&key, value);
+                    self.note(place, key, result);
                 }
             }
         }
@@ -207,7 +299,7 @@ mod tests {
             ("PrivateData=jobs", "PrivateData"),
             ("NodeName=x Gres=gpu:1", "Gres"),
             ("PartitionName=q Nodes=zz", "zz"),
-            ("PartitionName=q AllowGroups=staff", "AllowGroups"),
+            ("PartitionName=q AllowAccounts=lab", "AllowAccounts"),
             ("just words", "just words"),
         ] {
             let message = load(&format!("NodeName=n1\n{line}\n")).unwrap_err().to_string();

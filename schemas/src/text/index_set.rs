@@ -130,14 +130,16 @@ impl FromStr for IndexSet {
     }
 }
 
+/// Like Slurm, it lists the members of a short stride; with `#` every stride is kept.
 impl fmt::Display for IndexSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lists_short_runs = !f.alternate();
         let runs = self.0.iter().format_with(",", |run, put| {
             let Run { first, last, stride } = run;
             match (run.len(), stride) {
                 (1, _) => put(first),
                 (_, 1) => put(&format_args!("{first}-{last}")),
-                (..=10, _) => put(&run.iter().join(",")),
+                (..=10, _) if lists_short_runs => put(&run.iter().join(",")),
                 _ => put(&format_args!("{first}-{last}:{stride}")),
             }
         });
@@ -147,7 +149,7 @@ impl fmt::Display for IndexSet {
 
 impl From<IndexSet> for String {
     fn from(set: IndexSet) -> Self {
-        set.to_string()
+        format!("{set:#}")
     }
 }
 

@@ -3,6 +3,7 @@
 //! Every message that leaves, the answer to a mere question included, waits for the commit of the
 //! events before it. So nobody ever learns of state that a crash could take back.
 
+mod mailer;
 mod requests;
 
 use std::time::Duration;
@@ -32,6 +33,7 @@ struct Scheduler {
     core: Core,
     waiters: Waiters,
     users: Users,
+    mailer: mailer::Mailer,
     host: String,
     dir: ClusterDir,
     bus: Bus,
@@ -88,6 +90,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             core,
             waiters: Waiters::default(),
             users: Users::default(),
+            mailer: mailer::Mailer::default(),
             host: muster_host::machine::host_name(),
             dir,
             bus,
@@ -157,6 +160,7 @@ impl Scheduler {
         self.core.run_timers();
         self.core.schedule();
         self.waiters.review(&mut self.core, &mut self.replies);
+        let letters = self.core.letters();
         let (batch, orders) = self.core.take_batch();
         let subjects = &self.bus.subjects;
         let orders =
@@ -175,6 +179,9 @@ impl Scheduler {
             Ok(sequence) => {
                 scheduler.sequence = sequence;
                 outgoing.into_iter().for_each(|message| scheduler.bus.send(message));
+                for letter in letters {
+                    scheduler.mailer.send(scheduler.core.state.config.settings.mail_program.clone(), letter);
+                }
                 snapshot.into_iter().for_each(|state| scheduler.write_snapshot(state, context));
                 scheduler.flush(context);
             }

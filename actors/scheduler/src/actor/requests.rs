@@ -30,17 +30,19 @@ impl Scheduler {
         let (core, users) = (&mut self.core, &mut self.users);
         Some(match request.verb() {
             Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
-            Submit::VERB => {
-                request.answer(|uid, call: Submit| core.submit(users.owner(uid, call.spec.owner.gid)?, call))
-            }
-            Control::VERB => request.answer(|uid, call: Control| Ok(core.control(uid, call))),
+            Submit::VERB => request.answer(|uid, call| self.submit(uid, call)),
+            Control::VERB => request.answer(|uid, call: Control| {
+                let groups = users.account(uid, 0).map(|account| account.groups).unwrap_or_default();
+                Ok(core.control(uid, &groups, call))
+            }),
             ListJobs::VERB => request.answer(|_, call: ListJobs| {
                 core.schedule();
                 Ok(core.list_jobs(call))
             }),
             GetScript::VERB => request.answer(|uid, call: GetScript| core.script(uid, call.job)),
             ListNodes::VERB => request.answer(|_, _: ListNodes| Ok(core.list_nodes())),
-            DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.owner(uid, 0)?, call)),
+            DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.account(uid, 0)?.owner, call)),
+            Alter::VERB => request.answer(|uid, Alter(alteration)| core.alter(uid, &alteration)),
             GetConfig::VERB => request.answer(|_, _: GetConfig| Ok(core.config())),
             Reconfigure::VERB => request.answer(|uid, _: Reconfigure| self.reconfigure(uid)),
             Abandon::VERB => request.answer(|uid, Abandon { token }| {
@@ -82,6 +84,17 @@ impl Scheduler {
             Ok(wait) => self.waiters.add(&mut self.core, wait, request.responder),
             Err(refusal) => Some(request.responder.refuse(refusal)),
         }
+    }
+
+    fn submit(&mut self, uid: Uid, call: Submit) -> Result<Submitted, Refusal> {
+        let wants_mail = call.spec.mail.is_some();
+        let account = self.users.account(uid, call.spec.owner.gid)?;
+        let mut submitted = self.core.submit(account.owner, &account.groups, call)?;
+        let program = &self.core.state.config.settings.mail_program;
+        if wants_mail && !program.exists() {
+            submitted.warnings.push(format!("no mail will be sent: MailProg, {}, does not exist", program.display()));
+        }
+        Ok(submitted)
     }
 
     fn reconfigure(&mut self, uid: Uid) -> Result<(), Refusal> {

@@ -3,11 +3,11 @@
 use muster_schemas::{
     api::{
         Refusal,
-        scheduler::{Action, Control, JobUpdate, Release, SignalTarget},
+        scheduler::{Action, Control, Release, SignalTarget},
     },
     event::Change,
-    ids::{JobId, Selector, StepId, StepKey, Token, Uid},
-    job::{Exit, Hold, JobSpec, JobState, Outcome},
+    ids::{JobId, Name, Selector, StepId, StepKey, Token, Uid},
+    job::{Exit, Hold, JobState, Outcome},
     orders::Reach,
     step::Stop,
     text::IndexSet,
@@ -17,19 +17,23 @@ use nix::libc::SIGKILL;
 use super::{
     Core,
     matching::{matcher, selected},
-    submit::check_sizes,
 };
 
 impl Core {
     /// Returns the named jobs for which it failed.
-    pub fn control(&mut self, uid: Uid, Control { filter, action }: Control) -> Vec<(Selector, Refusal)> {
+    pub fn control(
+        &mut self,
+        uid: Uid,
+        groups: &[Name],
+        Control { filter, action }: Control,
+    ) -> Vec<(Selector, Refusal)> {
         let matches = matcher(&filter);
         if filter.jobs.is_empty() {
             let is_admin = self.is_administrator(uid);
             let live = self.state.jobs.values().filter(|job| !job.state.is_final() && (is_admin || job.uid() == uid));
             let ids: Vec<JobId> = live.filter(|job| matches(job)).map(|job| job.id).collect();
             // A filter means "those that this applies to".
-            ids.into_iter().for_each(|id| drop(self.act(uid, id, None, None, &action)));
+            ids.into_iter().for_each(|id| drop(self.act(uid, groups, id, None, None, &action)));
             return Vec::new();
         }
         let mut failures = Vec::new();
@@ -39,7 +43,7 @@ impl Core {
             let mut refusal = found.is_empty().then(|| self.job(selector.job).err().unwrap_or(Refusal::UnknownJob));
             let mut succeeded = false;
             for (id, tasks, _) in found.into_iter().filter(|(.., matches)| *matches) {
-                match self.act(uid, id, tasks, selector.step, &action) {
+                match self.act(uid, groups, id, tasks, selector.step, &action) {
                     Ok(()) => succeeded = true,
                     Err(why) => refusal = refusal.filter(|_| why == Refusal::AlreadyEnded).or(Some(why)),
                 }
@@ -56,6 +60,7 @@ impl Core {
     fn act(
         &mut self,
         uid: Uid,
+        groups: &[Name],
         id: JobId,
         tasks: Option<IndexSet>,
         step: Option<StepId>,
@@ -87,7 +92,7 @@ impl Core {
             }
             Action::Release => self.hold(id, tasks, None),
             Action::Requeue { hold } => return self.requeue(id, *hold),
-            Action::Update(update) => return self.update(id, tasks, update, is_admin),
+            Action::Update(update) => return self.update(id, tasks, update, (!is_admin).then_some(groups)),
         }
         Ok(())
     }
@@ -148,50 +153,6 @@ impl Core {
         }
         if hold {
             self.hold(id, None, Some(Hold::User));
-        }
-        Ok(())
-    }
-
-    fn update(
-        &mut self,
-        id: JobId,
-        tasks: Option<IndexSet>,
-        update: &JobUpdate,
-        is_admin: bool,
-    ) -> Result<(), Refusal> {
-        let job = &self.state.jobs[&id];
-        let JobUpdate { name, comment, time_limit, throttle, partitions, nice, begin, dependency } = update.clone();
-        let needs_pending = partitions.is_some() || nice.is_some() || begin.is_some() || dependency.is_some();
-        if needs_pending && job.state != JobState::Pending {
-            return Err(Refusal::NotPending);
-        }
-        let present_limit = job.started.map(|_| job.time_limit).or(job.spec.time_limit);
-        let is_raised = time_limit.zip(present_limit).is_some_and(|(new, present)| new > present);
-        if !is_admin && (is_raised || nice.is_some_and(|nice| nice < 0)) {
-            return Err(Refusal::Denied);
-        }
-        let mut spec = JobSpec::clone(&job.spec);
-        spec.name = name.unwrap_or(spec.name);
-        spec.comment = comment.unwrap_or(spec.comment);
-        spec.time_limit = time_limit.or(spec.time_limit);
-        spec.partitions = partitions.unwrap_or(spec.partitions);
-        spec.nice = nice.unwrap_or(spec.nice);
-        if let Some((array, throttle)) = spec.array.as_mut().zip(throttle) {
-            array.throttle = Some(throttle).filter(|throttle| *throttle > 0);
-        }
-        check_sizes(&[], &spec)?;
-        if job.state == JobState::Pending {
-            self.check_partitions(&spec)?;
-        }
-        dependency.iter().try_for_each(|dependency| self.check_dependency(dependency, Some(job.family())))?;
-
-        let (job, spec) = (self.isolate(id, tasks), self.share(spec));
-        self.record(Change::JobUpdated { job, spec });
-        if let Some(begin) = begin {
-            self.record(Change::JobDeferred { job, begin: Some(begin).filter(|begin| *begin > self.now) });
-        }
-        if let Some(dependency) = dependency {
-            self.record(Change::JobDepends { job, dependency });
         }
         Ok(())
     }

@@ -2,12 +2,14 @@
 //! orders to nodes, is collected beside the events. There is no I/O here, and no clock.
 
 mod control;
+mod mail;
 mod matching;
 mod nodes;
 mod queries;
 mod steps;
 mod submit;
 mod timers;
+mod update;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -26,9 +28,10 @@ use muster_schemas::{
     orders::Order,
     step::Stop,
     text::IndexSet,
-    time::Time,
+    time::{Time, TimeLimit},
 };
 
+pub use self::mail::Letter;
 use crate::{
     policy::{self, Start},
     state::State,
@@ -141,7 +144,14 @@ impl Core {
     fn start(&mut self, Start { job, partition, time_limit, shares }: Start) {
         let first_task = self.state.jobs[&job].array.as_ref().and_then(|part| part.tasks.first());
         let job = self.isolate(job, first_task.map(IndexSet::one));
-        self.record(Change::JobStarted { job, partition, time_limit, shares });
+        let left =
+            self.state.jobs[&job].spec.deadline.map(|deadline| TimeLimit::Seconds(deadline.since(self.now).as_secs()));
+        self.record(Change::JobStarted {
+            job,
+            partition,
+            time_limit: left.map_or(time_limit, |left| left.min(time_limit)),
+            shares,
+        });
         let script = self.state.running_steps(job).next().map(|step| step.key);
         script.into_iter().for_each(|key| self.launch(key, None));
     }

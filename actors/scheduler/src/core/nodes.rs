@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use muster_schemas::{
     api::{Refusal, scheduler::DrainNodes},
-    config::Config,
+    config::{Alteration, Config},
     event::{Change, PartEnd, PartHistory},
     ids::{Incarnation, JobId, Name, StepKey, Uid},
     job::{Exit, JobState, Outcome, Owner},
@@ -50,16 +50,24 @@ impl Core {
         }
     }
 
+    /// Ends the jobs that cannot do without the node, and the steps that run on it.
+    fn fail_jobs_on(&mut self, node: &Name) {
+        let outcome = JobState::NodeFail.into();
+        let needs_node = |id: &&JobId| {
+            let job = &self.state.jobs[id];
+            let vital = if job.spec.survives_nodes { &job.shares[..1] } else { &job.shares };
+            job.outcome.is_none() && vital.iter().any(|share| share.node == *node)
+        };
+        for id in self.state.index.holding_resources.iter().filter(needs_node).copied().collect::<Vec<_>>() {
+            info_span!("job", %id).in_scope(|| warn!("failed with its node {node}"));
+            self.end_job(id, outcome, Exit::code(1), false);
+        }
+        self.parts(node).clone().into_iter().for_each(|key| self.stop_step(key, Stop { outcome, at_once: false }));
+    }
+
     /// The node's keeper has died, and the processes that it held were killed.
     fn lose(&mut self, node: &Name) {
-        let outcome = JobState::NodeFail.into();
-        let on_node = |id: &&JobId| self.state.jobs[id].shares.iter().any(|share| share.node == *node);
-        for id in self.state.index.holding_resources.iter().filter(on_node).copied().collect::<Vec<_>>() {
-            if self.state.jobs[&id].outcome.is_none() {
-                info_span!("job", %id).in_scope(|| warn!("failed: node {node} lost its processes"));
-                self.end_job(id, outcome, Exit::code(1), false);
-            }
-        }
+        self.fail_jobs_on(node);
         for key in self.parts(node).clone() {
             self.record(Change::PartEnded { key, node: node.clone(), end: PartEnd::default() });
         }
@@ -113,17 +121,24 @@ impl Core {
         }
     }
 
-    pub fn drain(&mut self, caller: &Owner, DrainNodes { mut nodes, reason }: DrainNodes) -> Result<(), Refusal> {
+    pub fn drain(
+        &mut self,
+        caller: &Owner,
+        DrainNodes { mut nodes, reason, is_down }: DrainNodes,
+    ) -> Result<(), Refusal> {
         self.check_administrator(caller.uid)?;
         self.check_nodes(&mut nodes)?;
-        let drain = reason.map(|reason| Drain { reason, user: caller.user.clone(), since: self.now });
+        let drain = reason.map(|reason| Drain { reason, user: caller.user.clone(), since: self.now, is_down });
         nodes.retain(|node| {
             drain.is_some() || self.state.node_status.get(node).is_some_and(|status| status.drain.is_some())
         });
         if nodes.is_empty() {
             return Err(Refusal::NodeState);
         }
-        nodes.into_iter().for_each(|node| self.record(Change::NodeDrained { node, drain: drain.clone() }));
+        for node in nodes {
+            self.record(Change::NodeDrained { node: node.clone(), drain: drain.clone() });
+            is_down.then(|| self.fail_jobs_on(&node));
+        }
         Ok(())
     }
 
@@ -136,9 +151,21 @@ impl Core {
                 return Err(Refusal::Config(format!("it drops the node {}, on which job {} runs", share.node, job.id)));
             }
         }
-        if *self.state.config != config {
+        if *self.state.file_config != config {
             self.record(Change::Configured(Arc::new(config)));
         }
+        Ok(())
+    }
+
+    pub fn alter(&mut self, uid: Uid, alteration: &Alteration) -> Result<(), Refusal> {
+        self.check_administrator(uid)?;
+        if let Alteration::DeletePartition(name) = alteration
+            && let Some(job) =
+                self.state.jobs.values().find(|job| !job.state.is_final() && job.spec.partitions.contains(name))
+        {
+            return Err(Refusal::Config(format!("the partition {name} is in use by job {}", job.id)));
+        }
+        self.record(Change::Altered(self.state.config.altered(alteration).map_err(Refusal::Config)?.into()));
         Ok(())
     }
 

@@ -91,8 +91,7 @@ impl Core {
     /// Nothing, while the job has not got there.
     pub fn awaited(&self, &AwaitJob { job: id, until }: &AwaitJob) -> Result<Option<Awaited>, Refusal> {
         let job = match (self.state.index.arrays.get(&id), until) {
-            (Some(array), Until::Ended) if array.pending + array.running > 0 => None,
-            (Some(_), Until::Ended) => self.worst_task(id),
+            (Some(_), Until::Ended) => self.ended_array(id),
             _ => {
                 let job = self.job(id)?;
                 let has_come = match until {
@@ -107,7 +106,9 @@ impl Core {
         Ok(job.map(|job| Awaited { cluster: self.state.config.settings.cluster_name.clone(), job: WholeJob(job) }))
     }
 
-    fn worst_task(&self, array: JobId) -> Option<Job> {
+    /// The task that fared worst, once all have ended.
+    pub(super) fn ended_array(&self, array: JobId) -> Option<Job> {
+        self.state.index.arrays.get(&array).filter(|counts| counts.pending + counts.running == 0)?;
         let badness = |state, exit| (exit, state != JobState::Completed);
         let mut worst = self.state.family(array).max_by_key(|job| badness(job.state, job.exit))?.clone();
         if let Some((state, exit)) = self

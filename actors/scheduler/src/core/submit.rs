@@ -8,27 +8,27 @@ use muster_schemas::{
         scheduler::{Submit, Submitted},
     },
     codec,
-    config::{DefaultMemory, PartitionConfig, PartitionState},
-    dependency::Dependency,
+    config::{Access, Memory, PartitionConfig, PartitionState},
+    dependency::{Dependency, Kind},
     event::Change,
     ids::{JobId, Name, Uid},
     job::{Hold, JobSpec, Owner},
     limits,
     request::{Chunk, Request},
     step::{Profiling, Series},
-    time::TimeLimit,
+    text::IndexSet,
 };
 
 use super::Core;
-use crate::policy::{Obstacle, obstacle};
+use crate::policy::{self, Obstacle, obstacle};
 
 const RECENT_SPECS: usize = 8;
 
 impl Core {
-    pub fn submit(&mut self, owner: Owner, call: Submit) -> Result<Submitted, Refusal> {
-        let Submit { token, mut spec, script, context, hold, begin, dependency } = call;
+    pub fn submit(&mut self, owner: Owner, groups: &[Name], call: Submit) -> Result<Submitted, Refusal> {
+        let Submit { token, mut spec, script, context, hold, begin, dependency, test_only } = call;
         if let Some(job) = self.state.index.job_tokens.get(&(owner.uid, token)) {
-            return Ok(Submitted { job: *job, warning: None });
+            return Ok(Submitted { job: *job, ..Submitted::default() });
         }
         // Only root can run tasks as somebody else.
         if ![Uid::ROOT, owner.uid].contains(&self.administrator) {
@@ -52,7 +52,19 @@ impl Core {
         self.check_dependency(&dependency, None)?;
         self.check_request(&mut spec.request)?;
         self.complete(&mut spec)?;
-        let warning = self.check_partitions(&spec)?;
+        self.check_access(&mut spec, groups)?;
+        check_mail(&spec)?;
+        if spec.latest_start().is_some_and(|latest| latest < begin.unwrap_or(self.now).max(self.now)) {
+            return Err(Refusal::Deadline);
+        }
+        let corresponding = corresponding_tasks(&spec, &dependency)?;
+        let excess = self.check_partitions(&spec)?;
+        if test_only {
+            let estimate = policy::estimate(&self.state, &spec, begin.unwrap_or(self.now).max(self.now));
+            let estimate = estimate
+                .ok_or_else(|| Refusal::PartitionLimit(excess.unwrap_or("its nodes are down or drained".into())))?;
+            return Ok(Submitted { job: self.state.next_job(), warnings: Vec::new(), estimate: Some(estimate) });
+        }
 
         if let Some(batch) = &mut spec.batch {
             (batch.script, batch.context) = (self.store(&script), self.store(&context));
@@ -62,10 +74,40 @@ impl Core {
         if let Some(begin) = begin.filter(|begin| *begin > self.now) {
             self.record(Change::JobDeferred { job, begin: Some(begin) });
         }
-        if !dependency.is_met() {
+        for task in corresponding.iter() {
+            let mut dependency = dependency.clone();
+            for condition in
+                dependency.conditions.iter_mut().filter(|condition| condition.kind == Kind::AfterCorresponding)
+            {
+                let has_task = self
+                    .state
+                    .family(condition.job)
+                    .next()
+                    .and_then(|other| other.spec.array.as_ref())
+                    .is_some_and(|array| array.tasks.contains(task));
+                (condition.kind, condition.task) = (Kind::AfterOk, has_task.then_some(task));
+            }
+            let job = self.isolate(job, Some(IndexSet::one(task)));
             self.record(Change::JobDepends { job, dependency });
         }
-        Ok(Submitted { job, warning })
+        if corresponding.is_empty() && !dependency.is_met() {
+            self.record(Change::JobDepends { job, dependency });
+        }
+        let warnings = excess.map(|excess| format!("job {job} cannot start as the cluster stands: {excess}"));
+        Ok(Submitted { job, warnings: warnings.into_iter().collect(), estimate: None })
+    }
+
+    /// Drops the partitions that the owner may not use, and refuses if that leaves none.
+    pub(super) fn check_access(&self, spec: &mut JobSpec, groups: &[Name]) -> Result<(), Refusal> {
+        let (is_admin, asked) = (self.check_administrator(spec.owner.uid).is_ok(), spec.partitions.join(","));
+        let admits = |access: &Access| {
+            is_admin
+                || (!access.root_only
+                    && (access.groups.is_empty() || access.groups.iter().any(|group| groups.contains(group))))
+        };
+        spec.partitions
+            .retain(|name| self.state.config.partition(name).is_none_or(|partition| admits(&partition.access)));
+        if spec.partitions.is_empty() { Err(Refusal::PartitionForbidden(asked)) } else { Ok(()) }
     }
 
     pub(super) fn share(&mut self, spec: JobSpec) -> Arc<JobSpec> {
@@ -129,7 +171,7 @@ impl Core {
         }
     }
 
-    fn check_request(&self, request: &mut Request) -> Result<(), Refusal> {
+    pub(super) fn check_request(&self, request: &mut Request) -> Result<(), Refusal> {
         self.check_nodes(&mut request.required)?;
         self.check_nodes(&mut request.excluded)?;
         if !(1..=limits::CHUNKS).contains(&request.chunks.len()) || !request.chunks.iter().all(is_sound) {
@@ -150,20 +192,18 @@ impl Core {
                 config.partitions.iter().find(|partition| partition.is_default).ok_or(Refusal::NoPartition)?;
             spec.partitions.push(default.name.clone());
         }
-        let default = self.partition(&spec.partitions[0])?.default_memory.or(config.settings.default_memory);
+        let partition = self.partition(&spec.partitions[0])?;
+        if spec.min_time.is_some_and(|least| least <= partition.max_time) {
+            spec.time_limit = spec.time_limit.map(|asked| asked.min(partition.max_time));
+        }
+        let default = partition.default_memory.or(config.settings.default_memory);
         let request = &mut spec.request;
         if request.all_memory || request.minimum().memory_mb > 0 {
             return Ok(());
         }
-        for chunk in &mut request.chunks {
-            match default {
-                Some(DefaultMemory::PerCpu(each)) => {
-                    chunk.each.memory_mb = each.saturating_mul(chunk.each.cpus);
-                    chunk.per_node.memory_mb = each.saturating_mul(chunk.per_node.cpus);
-                }
-                Some(DefaultMemory::PerNode(amount)) => chunk.per_node.memory_mb = amount,
-                None => request.all_memory = true,
-            }
+        match default {
+            Some(memory) => request.chunks.iter_mut().for_each(|chunk| set_memory(chunk, memory)),
+            None => request.all_memory = true,
         }
         Ok(())
     }
@@ -175,7 +215,11 @@ impl Core {
     /// Refuses a job that no partition's nodes could hold. One that is only past a partition's
     /// limits waits for them to change, as in Slurm, and gets a warning.
     pub(super) fn check_partitions(&self, spec: &JobSpec) -> Result<Option<String>, Refusal> {
-        if spec.time_limit.and_then(TimeLimit::seconds).is_some_and(|seconds| seconds > limits::TIME_LIMIT_SECONDS) {
+        if [spec.time_limit, spec.min_time]
+            .iter()
+            .flatten()
+            .any(|limit| limit.seconds() > Some(limits::TIME_LIMIT_SECONDS))
+        {
             return Err(Refusal::OverLimit {
                 what: "The time limit in seconds".into(),
                 limit: limits::TIME_LIMIT_SECONDS,
@@ -223,6 +267,34 @@ impl Core {
             excess => Ok(excess),
         }
     }
+}
+
+pub(super) fn set_memory(chunk: &mut Chunk, memory: Memory) {
+    (chunk.each.memory_mb, chunk.per_node.memory_mb) = match memory {
+        Memory::PerCpu(each) => (each.saturating_mul(chunk.each.cpus), each.saturating_mul(chunk.per_node.cpus)),
+        Memory::PerNode(amount) => (0, amount),
+    };
+}
+
+/// The address becomes an argument of the mail program, which must take it for nothing else.
+fn check_mail(spec: &JobSpec) -> Result<(), Refusal> {
+    let is_plain = |address: &str| {
+        address.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && address.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"@.+-_=".contains(&byte))
+    };
+    match spec.mail.as_ref().filter(|mail| !mail.address.is_empty() && !mail.address.split(',').all(is_plain)) {
+        Some(mail) => Err(Refusal::Malformed(format!("\"{}\" is not a mail address", mail.address))),
+        None => Ok(()),
+    }
+}
+
+/// The array's tasks, if each waits for a task of its own.
+fn corresponding_tasks(spec: &JobSpec, dependency: &Dependency) -> Result<IndexSet, Refusal> {
+    let waits = dependency.conditions.iter().any(|condition| condition.kind == Kind::AfterCorresponding);
+    let tasks = spec.array.as_ref().filter(|_| waits).map(|array| array.tasks.clone()).unwrap_or_default();
+    let records = tasks.len() as usize * dependency.conditions.len();
+    Refusal::check_limit("The number of aftercorr tasks times their conditions", records, limits::CORRESPONDING_TASKS)
+        .map(|()| tasks)
 }
 
 pub(super) fn check_sizes(context: &[u8], description: &impl serde::Serialize) -> Result<(), Refusal> {

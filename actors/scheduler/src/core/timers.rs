@@ -59,6 +59,9 @@ impl Core {
             (JobState::Pending, _) if job.begin.is_some_and(|begin| begin <= self.now) => {
                 self.record(Change::JobDeferred { job: id, begin: None });
             }
+            (JobState::Pending, _) if job.spec.latest_start().is_some_and(|latest| latest <= self.now) => {
+                self.end_job(id, JobState::Deadline.into(), Exit::code(1), false);
+            }
             (JobState::Pending, _) => self.end_job(id, JobState::Cancelled.into(), Exit::default(), false),
             (_, Some(warning)) => {
                 self.record(Change::JobWarned { job: id });

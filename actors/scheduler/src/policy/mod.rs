@@ -15,11 +15,12 @@ use std::{
 
 use fixedbitset::FixedBitSet;
 use muster_schemas::{
+    api::scheduler::Estimate,
     config::PartitionConfig,
     ids::{JobId, Name},
     job::{Job, JobSpec},
     request::Share,
-    time::TimeLimit,
+    time::{Time, TimeLimit},
 };
 use placement::Rooms;
 pub use reasons::{Explainer, Obstacle, obstacle};
@@ -67,6 +68,27 @@ pub fn plan(state: &State) -> Plan {
         }
     }
     planner.plan
+}
+
+/// Where a job would run, and when at the latest the jobs that run there now have ended. Those that
+/// wait are not counted.
+pub fn estimate(state: &State, spec: &JobSpec, now: Time) -> Option<Estimate> {
+    const YEAR_SECONDS: u64 = 365 * 86_400;
+    let place = |mut rooms: Rooms| {
+        let open = partitions(state, spec).filter(|partition| reasons::limit(state, spec, partition).is_none());
+        open.into_iter().find_map(|partition| {
+            let shares = rooms.take(&spec.request, partition, |node| state.index.nodes[node].usable)?;
+            Some(Estimate { start: now, partition: partition.name.clone(), shares })
+        })
+    };
+    place(Rooms::now(state)).or_else(|| {
+        let later = place(Rooms::when_idle(state))?;
+        let running = state.index.holding_resources.iter().map(|id| &state.jobs[id]);
+        let in_the_way = running
+            .filter(|job| job.shares.iter().any(|theirs| later.shares.iter().any(|ours| ours.node == theirs.node)));
+        let start = in_the_way.map(|job| job.deadline().unwrap_or(now.plus_seconds(YEAR_SECONDS))).fold(now, Time::max);
+        Some(Estimate { start, ..later })
+    })
 }
 
 /// How many more of its array's tasks may run.

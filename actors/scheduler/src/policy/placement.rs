@@ -28,7 +28,7 @@ fn is_pool(request: &Request, chunk: &Chunk) -> bool {
 
 fn suits(state: &State, request: &Request, chunk: &Chunk, number: usize) -> bool {
     let node = &state.config.nodes[number];
-    chunk.accepts(&node.labels) && request.excluded.binary_search(&node.name).is_err()
+    chunk.accepts(node) && request.excluded.binary_search(&node.name).is_err()
 }
 
 fn is_required(state: &State, request: &Request, number: usize) -> bool {
@@ -86,6 +86,7 @@ impl<'a> Rooms<'a> {
                 *tasks += copies;
                 *resources += &chunk.each.times(copies.into());
                 *resources += &chunk.per_node;
+                resources.cpus = resources.cpus.max(chunk.shape.cpus.into());
             }
         }
         Some(
@@ -100,11 +101,17 @@ impl<'a> Rooms<'a> {
         let is_shared = (request.exclusive && free.cpus < capacity.cpus)
             || (request.all_memory && self.state.config.settings.count_memory && free.memory_mb < capacity.memory_mb);
         held.into_iter().for_each(|(_, held)| free -= held);
-        if is_shared || !chunk.per_node.fits_in(&free) || !suits(self.state, request, chunk, number) {
+        if is_shared
+            || free.cpus < chunk.shape.cpus.into()
+            || !chunk.per_node.fits_in(&free)
+            || !suits(self.state, request, chunk, number)
+        {
             return 0;
         }
         free -= &chunk.per_node;
-        let most = chunk.copies_per_node.unwrap_or(limits::TASKS_PER_NODE);
+        let by_sockets = Some(chunk.shape.copies_per_socket.saturating_mul(self.state.config.nodes[number].sockets))
+            .filter(|most| *most > 0);
+        let most = chunk.copies_per_node.into_iter().chain(by_sockets).fold(limits::TASKS_PER_NODE, u32::min);
         let copies = chunk.each.copies_in(&free).min(most.into()) as u32;
         // Without a total, the number per node is exact.
         match (chunk.copies, chunk.copies_per_node.unwrap_or(1)) {
@@ -146,7 +153,7 @@ impl<'a> Rooms<'a> {
             return exactly_each(need, required, others);
         };
         let mut nodes = choose::nodes(&Need { copies, min_nodes, wanted_nodes, max_nodes }, required, others)?;
-        let deal = if request.exclusive || chunk.each.cpus == 0 || chunk.copies_per_node.is_some() {
+        let deal = if request.spread || request.exclusive || chunk.each.cpus == 0 || chunk.copies_per_node.is_some() {
             choose::spread
         } else {
             choose::pack

@@ -122,6 +122,7 @@ impl<'a> Explainer<'a> {
             (_, Some(JobState::Failed)) if job.exit > Exit::code(u8::MAX) => Reason::RaisedSignal,
             (_, Some(JobState::Failed)) => Reason::NonZeroExitCode,
             (_, Some(JobState::Timeout)) => Reason::TimeLimit,
+            (_, Some(JobState::Deadline)) => Reason::DeadLine,
             (_, Some(JobState::NodeFail)) => Reason::NodeDown,
             (_, Some(JobState::OutOfMemory)) => Reason::OutOfMemory,
             _ => Reason::None,

@@ -58,8 +58,12 @@ fn need(job: &Job, request: &StepRequest) -> Result<Need, Refusal> {
     if let Some(outside) = request.required.iter().find(|node| job.shares.iter().all(|share| share.node != **node)) {
         return Err(Refusal::NoSuchNodes(format!("{outside} is not in the allocation")));
     }
-    let allocated =
-        job.shares.iter().filter(|share| request.excluded.binary_search(&share.node).is_err()).count() as u32;
+    let allocated = job
+        .shares
+        .iter()
+        .skip(request.skipped_nodes as usize)
+        .filter(|share| request.excluded.binary_search(&share.node).is_err())
+        .count() as u32;
     let asked = request.nodes.map_or(1, |range| range.min);
     if asked > allocated {
         return Err(Refusal::TooManyNodes { allocated, asked });
@@ -80,7 +84,8 @@ impl Fitter<'_> {
         let offer = |place: usize| (place, self.tasks_that_fit(&self.job.shares[place], &rooms[place]));
         let is_pool = request.required.len() > self.need.max_nodes.min(self.need.copies) as usize;
         let required = (0..rooms.len()).filter(|place| !is_pool && is_named(place)).map(offer).collect();
-        let others = (0..rooms.len()).filter(|place| is_named(place) == is_pool).map(offer);
+        let others =
+            (request.skipped_nodes as usize..rooms.len()).filter(|place| is_named(place) == is_pool).map(offer);
         let mut nodes = choose::nodes(&self.need, required, others)?;
         choose::spread(self.need.copies, &mut nodes);
         let carve = |(place, tasks): choose::Offer| {

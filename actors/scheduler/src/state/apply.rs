@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use muster_schemas::{
+    config::Config,
     event::{Change, Event},
     ids::{JobId, Name, StepKey, Token},
     job::{ArrayPart, Hold, Job, JobSpec, JobState},
@@ -29,11 +30,11 @@ impl State {
                 self.index.nodes.iter_mut().for_each(|node| node.usable = false);
             }
             Change::Paused => self.paused = true,
-            Change::Configured(config) => {
-                self.config = config.clone();
-                self.rebuild_index();
-                self.node_status.retain(|name, _| self.index.node_numbers.contains_key(name));
+            Change::Configured(file) => {
+                self.configure(self.config.with_edits(&self.file_config, file).into());
+                self.file_config = file.clone();
             }
+            Change::Altered(config) => self.configure(config.clone()),
             Change::NodeRegistered { node, inventory } => self.change_node(node, |status| {
                 (status.inventory, status.responding) = (Some(inventory.clone()), true);
             }),
@@ -79,6 +80,12 @@ impl State {
             Change::PartEnded { key, node, end } => self.end_part(at, *key, node, end),
             Change::Forgot { ended_by } => self.forget(*ended_by),
         }
+    }
+
+    fn configure(&mut self, config: Arc<Config>) {
+        self.config = config;
+        self.rebuild_index();
+        self.node_status.retain(|name, _| self.index.node_numbers.contains_key(name));
     }
 
     fn change_node(&mut self, name: &Name, change: impl FnOnce(&mut NodeStatus)) {

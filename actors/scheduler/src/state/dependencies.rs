@@ -51,7 +51,7 @@ impl State {
             (Kind::After, _) => Some(true),
             (_, Progress::Running) => None,
             (Kind::AfterAny, _) => Some(true),
-            (Kind::AfterOk, Progress::Ended { failed }) => Some(!failed),
+            (Kind::AfterOk | Kind::AfterCorresponding, Progress::Ended { failed }) => Some(!failed),
             (Kind::AfterNotOk, Progress::Ended { failed }) => Some(failed),
         }
     }
@@ -79,8 +79,12 @@ impl State {
         let next = if job.state.is_final() { namesakes.next().map(Job::family) } else { None };
         let singletons: Vec<JobId> =
             next.into_iter().flat_map(|family| self.family(family)).map(|job| job.id).collect();
+        let tasks = job.array.as_ref().map(|part| part.tasks.clone()).unwrap_or_default();
+        let concerns = |condition: &Condition| {
+            targets.contains(&condition.job) && condition.task.is_none_or(|task| tasks.contains(task))
+        };
         for waiting in dependents {
-            self.review(at, waiting, |condition| targets.contains(&condition.job), false);
+            self.review(at, waiting, concerns, false);
         }
         for waiting in singletons {
             self.review(at, waiting, |_| false, true);
@@ -103,6 +107,9 @@ impl State {
             since.unwrap_or_default().plus_seconds(u64::from(condition.delay_minutes) * 60)
         });
         let begin = delayed.max().filter(|begin| *begin > at);
+        if verdicts.is_empty() && !is_alone && !dependency.is_met() {
+            return;
+        }
         let is_routine = !is_alone && begin.is_none() && !dependency.any && verdicts.iter().all(|(_, holds)| *holds);
         if is_routine && verdicts.len() < dependency.conditions.len() {
             return self.drop_conditions(id, &verdicts);

@@ -162,7 +162,7 @@ fn due(job: &Job) -> Option<Time> {
         {
             Some(Time::default())
         }
-        JobState::Pending => job.begin,
+        JobState::Pending => job.begin.into_iter().chain(job.spec.latest_start()).min(),
         JobState::Running => {
             let lead = job.spec.warning_signal.filter(|_| !job.warned).map_or(0, |warning| warning.lead_seconds);
             job.deadline().map(|deadline| Time(deadline.0 - Time::from_seconds(lead.into()).0))

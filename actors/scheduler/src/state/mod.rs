@@ -29,6 +29,8 @@ pub struct State {
     pub paused: bool,
     pub last_job: JobId,
     pub config: Arc<Config>,
+    /// What `slurm.conf` said when it was last loaded.
+    pub file_config: Arc<Config>,
     pub node_status: BTreeMap<Name, NodeStatus>,
     #[serde(serialize_with = "write_jobs", deserialize_with = "read_jobs")]
     pub jobs: BTreeMap<JobId, Job>,

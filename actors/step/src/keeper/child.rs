@@ -319,7 +319,13 @@ fn execute(plan: &PartPlan, task: &TaskPlan) -> Result<Infallible> {
         .map(|all| all.split_inclusive(|byte| *byte == 0));
     let environment: Vec<&CStr> =
         entries.into_iter().flatten().filter_map(|entry| CStr::from_bytes_with_nul(entry).ok()).collect();
-    let arguments: Vec<CString> = plan.command.iter().map(|word| CString::new(&word[..])).collect::<Result<_, _>>()?;
+    let arguments: Vec<CString> = task
+        .command
+        .as_ref()
+        .unwrap_or(&plan.command)
+        .iter()
+        .map(|word| CString::new(&word[..]))
+        .collect::<Result<_, _>>()?;
     let program = arguments.first().context("there is no command")?.as_bytes();
     let search = environment.iter().find_map(|entry| entry.to_bytes().strip_prefix(b"PATH=")).unwrap_or(DEFAULT_PATH);
     // Slurm looks in the working directory last.

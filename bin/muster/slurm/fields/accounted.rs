@@ -65,21 +65,18 @@ impl Row {
         self.run().cpus * self.run().elapsed_seconds(style.now)
     }
 
-    /// The step's, or those of all the job's steps.
-    fn usages(&self) -> impl Iterator<Item = &LocatedUsage> {
-        self.step().map_or(&self.job.steps[..], std::slice::from_ref).iter().filter_map(|step| step.usage.as_deref())
+    /// The step, or all the job's.
+    fn steps(&self) -> &[StepRecord] {
+        self.step().map_or(&self.job.steps[..], std::slice::from_ref)
     }
 
-    /// In all, and in the kernel.
-    pub fn cpu_us(&self) -> (u64, u64) {
-        self.usages().fold((0, 0), |(all, system), LocatedUsage { usage, .. }| {
-            (all + usage.spread(Cpu).total, system + usage.system_us)
-        })
+    fn cpu_us(&self) -> (u64, u64) {
+        StepRecord::cpu_us(self.steps())
     }
 
     /// A node's energy is not divided among its steps, so a job's is that of its hungriest one.
     fn joules(&self) -> Option<u64> {
-        self.usages().filter_map(|located| located.usage.energy_joules).max()
+        self.steps().iter().filter_map(|step| step.usage.as_ref()?.usage.energy_joules).max()
     }
 }
 

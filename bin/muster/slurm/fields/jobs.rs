@@ -24,7 +24,18 @@ pub fn task_count(job: &Job) -> u32 {
 
 pub fn min_cpus(job: &Job) -> u64 {
     let chunk = chunk(job);
-    chunk.each.cpus * u64::from(chunk.copies_per_node.unwrap_or(1)) + chunk.per_node.cpus
+    let needed = chunk.each.cpus * u64::from(chunk.copies_per_node.unwrap_or(1)) + chunk.per_node.cpus;
+    needed.max(chunk.shape.cpus.into())
+}
+
+fn or_any(least: u32) -> String {
+    if least == 0 { "*".into() } else { least.to_string() }
+}
+
+/// `sockets:cores:threads`
+pub fn topology(job: &Job) -> String {
+    let shape = chunk(job).shape;
+    [shape.sockets, shape.cores_per_socket, shape.threads_per_core].map(or_any).join(":")
 }
 
 /// The megabytes asked for, and whether that is for each CPU or each node.
@@ -94,7 +105,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("Account", 'a', "ACCOUNT", |j, _| or_null(&j.spec.account)),
     field("tres-per-node", 'b', "TRES_PER_NODE", |_, _| "N/A".into()),
     field("MinCPUs", 'c', "MIN_CPUS", |j, _| min_cpus(j).to_string()),
-    field("MinTmpDisk", 'd', "MIN_TMP_DISK", |_, _| "0".into()),
+    field("MinTmpDisk", 'd', "MIN_TMP_DISK", |j, s| s.megabytes(chunk(j).shape.tmp_mb)),
     field("EndTime", 'e', "END_TIME", |j: &Job, s| s.time_or(end_time(j), if j.started.is_some() { "NONE" } else { "N/A" })).ranked(|j, _| rank(end_time(j))),
     field("Feature", 'f', "FEATURES", |j, _| or_null(&j.spec.request.constraint())),
     field("GroupName", 'g', "GROUP", |j, _| j.spec.owner.group.to_string()),
@@ -115,7 +126,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("WCKey", 'w', "WCKEY", |j, _| or_null(&j.spec.wckey)),
     field("ExcNodes", 'x', "EXC_NODES", |j, _| hostlist::sorted(&j.spec.request.excluded)),
     field("Nice", 'y', "NICE", |j: &Job, _| j.spec.nice.to_string()).ranked(|j, _| j.spec.nice.into()),
-    field("SCT", 'z', "S:C:T", |_, _| "*:*:*".into()),
+    field("SCT", 'z', "S:C:T", |j, _| topology(j)),
     field("JobId", 'A', "JOBID", |j, _| j.id.to_string()),
     field("BatchHost", 'B', "EXEC_HOST", |j, _| j.shares.first().filter(|_| j.spec.batch.is_some()).map_or("n/a".into(), |share| share.node.to_string())),
     field("NumCPUs", 'C', "CPUS", |j, _| j.resources().cpus.to_string()),
@@ -123,9 +134,9 @@ pub static FIELDS: &[Field<Job>] = &[
     field("Dependency", 'E', "DEPENDENCY", |j, _| dependency(j)),
     field("ArrayJobId", 'F', "ARRAY_JOB_ID", |j, _| j.family().to_string()),
     field("GroupId", 'G', "GROUP", |j, _| j.spec.owner.gid.to_string()),
-    field("Sockets", 'H', "SOCKETS_PER_NODE", |_, _| "*".into()),
-    field("Cores", 'I', "CORES_PER_SOCKET", |_, _| "*".into()),
-    field("Threads", 'J', "THREADS_PER_CORE", |_, _| "*".into()),
+    field("Sockets", 'H', "SOCKETS_PER_NODE", |j, _| or_any(chunk(j).shape.sockets)),
+    field("Cores", 'I', "CORES_PER_SOCKET", |j, _| or_any(chunk(j).shape.cores_per_socket)),
+    field("Threads", 'J', "THREADS_PER_CORE", |j, _| or_any(chunk(j).shape.threads_per_core)),
     field("ArrayTaskId", 'K', "ARRAY_TASK_ID", |j, _| array_tasks(j).unwrap_or("N/A".into())),
     field("TimeLeft", 'L', "TIME_LEFT", |j, s| seconds_left(j, s).map_or("UNLIMITED".into(), duration::short)).kind(Uncut).ranked(|j, s| seconds_left(j, s).map_or(i64::MAX, |seconds| seconds as i64)),
     field("TimeUsed", 'M', "TIME", |j: &Job, s| duration::short(j.run_seconds(s.now))).kind(Uncut).ranked(|j, s| j.run_seconds(s.now) as i64),
@@ -145,6 +156,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("AllocNodes", ' ', "ALLOC_NODES", |j, _| j.spec.submit_host.clone()),
     field("BatchFlag", ' ', "BATCH_FLAG", |j, _| u8::from(j.spec.batch.is_some()).to_string()),
     field("cpus-per-task", ' ', "CPUS_PER_TASK", |j, _| chunk(j).cpus_per_copy().to_string()),
+    field("Deadline", ' ', "DEADLINE", |j, s| s.time_or(j.spec.deadline, "N/A")),
     field("DerivedEC", ' ', "DERIVED_EC", |j, _| j.derived_exit.to_string()),
     field("EligibleTime", ' ', "ELIGIBLE_TIME", |j, s| s.time_or(j.eligible.or(j.begin), "N/A")),
     field("Exclusive", ' ', "EXCLUSIVE", |j, _| if j.spec.request.exclusive { "NODE" } else { "NO" }.into()),

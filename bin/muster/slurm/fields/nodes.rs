@@ -46,6 +46,7 @@ impl Condition {
     /// Leaving aside whether it is drained.
     pub fn of_load(node: &NodeView) -> Self {
         match node.allocated.cpus {
+            _ if node.status.drain.as_ref().is_some_and(|drain| drain.is_down) => Self::Down,
             0 if node.status.inventory.is_none() => Self::Unknown,
             0 if !node.status.responding => Self::Down,
             0 => Self::Idle,
@@ -55,7 +56,7 @@ impl Condition {
     }
 
     pub fn of(node: &NodeView) -> Self {
-        match (&node.status.drain, node.allocated.cpus) {
+        match (node.status.drain.as_ref().filter(|drain| !drain.is_down), node.allocated.cpus) {
             (Some(_), 0) => Self::Drained,
             (Some(_), _) => Self::Draining,
             (None, _) => Self::of_load(node),
@@ -69,7 +70,10 @@ impl Condition {
 
 /// `IDLE+DRAIN`
 pub fn complete_state(node: &NodeView) -> String {
-    let flags = [(node.status.drain.is_some(), "DRAIN"), (!node.status.responding, "NOT_RESPONDING")];
+    let flags = [
+        (matches!(Condition::of(node), Condition::Drained | Condition::Draining), "DRAIN"),
+        (!node.status.responding, "NOT_RESPONDING"),
+    ];
     [Condition::of_load(node).name()]
         .into_iter()
         .chain(flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1))
@@ -146,6 +150,10 @@ impl Group {
     }
 }
 
+pub fn groups(partition: &PartitionConfig, if_any: &str) -> String {
+    if partition.access.groups.is_empty() { if_any.into() } else { partition.access.groups.join(",") }
+}
+
 fn limit(limit: TimeLimit) -> String {
     limit.seconds().map_or("infinite".into(), duration::short)
 }
@@ -159,17 +167,17 @@ fn availability(group: &Group, _: &Style) -> String {
 }
 
 /// The columns by which a node's partitions differ.
-pub const OF_PARTITION: &str = "aglsLPR";
+pub const OF_PARTITION: &str = "aglrsLPR";
 
 #[rustfmt::skip]
 pub static FIELDS: &[Field<Group>] = &[
     field("Available", 'a', "AVAIL", availability),
     field("features_act", 'b', "ACTIVE_FEATURES", |g, _| g.features()),
     field("CPUs", 'c', "CPUS", |g: &Group, _| g.least(|n| n.config.resources.cpus)).kind(Amount),
-    field("Disk", 'd', "TMP_DISK", |_, _| "0".into()),
+    field("Disk", 'd', "TMP_DISK", |g: &Group, _| g.least(|n| n.config.tmp_mb)).kind(Amount),
     field("FreeMem", 'e', "FREE_MEM", |g: &Group, _| g.span(|n| Some(n.load?.free_memory_mb as f64), 0)).kind(Amount),
     field("Features", 'f', "AVAIL_FEATURES", |g, _| g.features()),
-    field("Groups", 'g', "GROUPS", |_, _| "all".into()),
+    field("Groups", 'g', "GROUPS", |g, _| groups(&g.partition, "all")),
     field("OverSubscribe", 'h', "OVERSUBSCRIBE", |_, _| "NO".into()),
     field("Reservation", 'i', "RESERVATION", |_, _| String::new()),
     field("Time", 'l', "TIMELIMIT", |g, _| limit(g.partition.max_time)),
@@ -177,7 +185,7 @@ pub static FIELDS: &[Field<Group>] = &[
     field("NodeHost", 'n', "HOSTNAMES", |g, _| g.first(|n| n.config.name.to_string())),
     field("NodeAddr", 'o', "NODE_ADDR", |g, _| g.host()),
     field("PriorityTier", 'p', "PRIO_TIER", |_, _| "1".into()),
-    field("Root", 'r', "ROOT", |_, _| "no".into()),
+    field("Root", 'r', "ROOT", |g, _| if g.partition.access.root_only { "yes" } else { "no" }.into()),
     field("Size", 's', "JOB_SIZE", |g, _| g.size()),
     field("StateCompact", 't', "STATE", |g: &Group, _| g.state(false)).ranked(|g, _| -g.nodes.first().map_or(0, |n| Condition::of(n) as i64)),
     field("User", 'u', "USER", |g, _| g.drained_by()),
@@ -206,5 +214,6 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Cores", 'Y', "CORES", |g: &Group, _| g.least(|n| n.config.cores_per_socket.into())).kind(Amount),
     field("Threads", 'Z', "THREADS", |g: &Group, _| g.least(|n| n.config.threads_per_core.into())).kind(Amount),
     field("AllocMem", ' ', "ALLOCMEM", |g, _| g.first(|n| n.allocated.memory_mb.to_string())),
+    field("GresUsed", ' ', "GRES_USED", |_, _| "(null)".into()),
     field("StateComplete", ' ', "STATE", |g, _| g.first(|n| complete_state(n).to_lowercase())),
 ];

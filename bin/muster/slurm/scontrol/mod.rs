@@ -28,11 +28,14 @@ struct Options {
     one_line: bool,
     details: bool,
     quiet: bool,
+    json: bool,
 }
 
 const TABLE: &[Opt<Options>] = &[
     flag("a,all", "all partitions, as always").does(|_, _| Ok(())),
     flag("d,details", "show the CPUs that a job has on each node").does(|o, _| put(&mut o.details, true)),
+    flag("F,future", "future nodes too, of which there are none").does(|_, _| Ok(())),
+    flag("json", "print jobs or nodes as JSON").does(|o, _| put(&mut o.json, true)),
     flag("local", "only this cluster, as always").does(|_, _| Ok(())),
     flag("o,oneliner", "print each record on one line").does(|o, _| put(&mut o.one_line, true)),
     flag("Q,quiet", "print no informational messages").does(|o, _| put(&mut o.quiet, true)),
@@ -44,14 +47,17 @@ static SCONTROL: Command<Options> = Command::new(
   ping | version | reconfigure
   show job|step|node|partition [NAME] | config | hostnames|hostlist|hostlistsorted [LIST]
   hold|uhold|release|requeue|requeuehold JOBS
-  update JobId=ID [JobName= Comment= TimeLimit= Partition= Nice= StartTime= Dependency= ArrayTaskThrottle=]
-  update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]
+  update JobId=ID KEY=VALUE..., of JobName Comment TimeLimit (also + and -) ArrayTaskThrottle Requeue, and while it is
+    pending Account Partition Nice StartTime Dependency NumNodes NumTasks CPUsPerTask MinMemoryNode MinMemoryCPU
+    Features ReqNodeList ExcNodeList
+  update NodeName=NODES [State=DRAIN|DOWN|RESUME] [Reason=TEXT] [Features=LIST] [Weight=N]
+  create|update|delete PartitionName=NAME [KEY=VALUE..., as in slurm.conf]
   write batch_script JOB [FILE|-]",
     TABLE,
-    "M,clusters federation F,future hide json sibling u,uid v,verbose yaml",
+    "M,clusters federation hide sibling u,uid v,verbose yaml",
 );
 
-const UNSUPPORTED: &str = "cancel_reboot create delete errnumstr fsdampeningfactor getaddrs getent listjobs listpids liststeps notify \
+const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent listjobs listpids liststeps notify \
                            pidinfo power reboot resume schedloglevel setdebug setdebugflags shutdown suspend takeover token top wait_job";
 
 /// The word that `typed` is, or is the start of. Where several begin so, the first listed.
@@ -75,10 +81,12 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         "requeuehold",
         "reconfigure",
         "write",
+        "create",
+        "delete",
     ];
     match keyword(verb, &verbs) {
         Some("show") => show::run(&options, rest),
-        Some("update") => update::run(rest),
+        Some(verb @ ("update" | "create" | "delete")) => update::run(verb, rest),
         Some("ping") => ping(),
         Some("version") => Ok(writeln!(std::io::stdout(), "slurm {SLURM_VERSION}").map(|()| 0)?),
         Some("hold") => act(rest, Action::Hold { by_user: false }),

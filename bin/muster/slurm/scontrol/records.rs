@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use itertools::Itertools;
 use muster_schemas::{
     SLURM_VERSION,
-    config::{DefaultMemory, PartitionConfig},
+    config::{Memory, PartitionConfig},
     job::Job,
     node::NodeView,
     request,
@@ -43,13 +43,19 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     lines.extend(with_details.then(|| format!("DerivedExitCode={}", job.derived_exit)));
     lines.extend([
         format!(
-            "RunTime={} TimeLimit={} TimeMin=N/A",
+            "RunTime={} TimeLimit={} TimeMin={}",
             duration::long(job.run_seconds(style.now)),
-            duration::limit(job.time_limit, duration::long)
+            duration::limit(job.time_limit, duration::long),
+            spec.min_time.map_or("N/A".into(), |least| duration::limit(least, duration::long))
         ),
         format!("SubmitTime={} EligibleTime={}", style.time(job.submitted), time(job.eligible.or(job.begin))),
         format!("AccrueTime={}", time(job.eligible)),
-        format!("StartTime={} EndTime={} Deadline=N/A", time(jobs::start_time(job)), time(jobs::end_time(job))),
+        format!(
+            "StartTime={} EndTime={} Deadline={}",
+            time(jobs::start_time(job)),
+            time(jobs::end_time(job)),
+            style.time_or(spec.deadline, "N/A")
+        ),
         "SuspendTime=None SecsPreSuspend=0".into(),
         format!("Partition={} AllocNode:Sid={}:0", job.partition_list(), spec.submit_host),
         format!(
@@ -62,10 +68,11 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     lines.extend(job.shares.first().map(|share| format!("BatchHost={}", share.node)));
     lines.extend([
         format!(
-            "NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:0:*:*",
+            "NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:{}",
             job.resources().cpus,
             jobs::task_count(job),
-            chunk.cpus_per_copy()
+            chunk.cpus_per_copy(),
+            jobs::topology(job).replacen('*', "0", usize::from(chunk.shape.sockets == 0))
         ),
         format!("ReqTRES={}", jobs::billed(&request.minimum(), request.min_nodes(), style)),
         format!(
@@ -80,10 +87,11 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     }));
     lines.extend([
         format!(
-            "MinCPUsNode={} MinMemory{}={} MinTmpDiskNode=0",
+            "MinCPUsNode={} MinMemory{}={} MinTmpDiskNode={}",
             jobs::min_cpus(job),
             if is_per_cpu { "CPU" } else { "Node" },
-            style.megabytes(memory)
+            style.megabytes(memory),
+            style.megabytes(chunk.shape.tmp_mb)
         ),
         format!("Features={} DelayBoot=00:00:00", or_null(&request.constraint())),
         format!(
@@ -157,9 +165,10 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
             allocated.memory_mb, config.sockets
         ),
         format!(
-            "State={} ThreadsPerCore={} TmpDisk=0 Weight={} Owner=N/A MCS_label=N/A",
+            "State={} ThreadsPerCore={} TmpDisk={} Weight={} Owner=N/A MCS_label=N/A",
             nodes::complete_state(node),
             config.threads_per_core,
+            config.tmp_mb,
             config.weight
         ),
         format!("Partitions={} ", member_of.format(",")),
@@ -179,14 +188,14 @@ pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style)
         nodes.iter().filter(|node| members.contains(&node.config.name)).map(|node| &node.config.resources).sum();
     let limit = |limit| duration::limit(limit, duration::long);
     let memory = match partition.default_memory {
-        Some(DefaultMemory::PerCpu(amount)) => format!("DefMemPerCPU={amount}"),
-        Some(DefaultMemory::PerNode(amount)) => format!("DefMemPerNode={amount}"),
+        Some(Memory::PerCpu(amount)) => format!("DefMemPerCPU={amount}"),
+        Some(Memory::PerNode(amount)) => format!("DefMemPerNode={amount}"),
         None => "DefMemPerNode=UNLIMITED".into(),
     };
     let max_nodes = partition.max_nodes.map_or("UNLIMITED".into(), |most| most.to_string());
     vec![
         format!("PartitionName={}", partition.name),
-        "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),
+        format!("AllowGroups={} AllowAccounts=ALL AllowQos=ALL", nodes::groups(partition, "ALL")),
         format!("AllocNodes=ALL Default={} QoS=N/A", if partition.is_default { "YES" } else { "NO" }),
         format!(
             "DefaultTime={} DisableRootJobs=NO Exclusive=NO GraceTime=0 Hidden=NO",
@@ -198,7 +207,10 @@ pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style)
             partition.min_nodes
         ),
         format!("Nodes={}", or_null(&hostlist::sorted(&partition.nodes))),
-        "PriorityJobFactor=1 PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO".into(),
+        format!(
+            "PriorityJobFactor=1 PriorityTier=1 RootOnly={} ReqResv=NO OverSubscribe=NO",
+            if partition.access.root_only { "YES" } else { "NO" }
+        ),
         "OverTimeLimit=NONE PreemptMode=OFF".into(),
         format!(
             "State={} TotalCPUs={} TotalNodes={} SelectTypeParameters=NONE",

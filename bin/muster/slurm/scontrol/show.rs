@@ -7,8 +7,8 @@ use itertools::Itertools;
 use muster::{failure::verbatim, locate, users};
 use muster_schemas::{
     SLURM_VERSION,
-    api::scheduler::{Filter, GetConfig, ListJobs, ListNodes, Ping},
-    config::keys::KEYS,
+    api::scheduler::{Filter, GetConfig, ListJobs, ListNodes, Nodes, Ping},
+    config::keys::{KEYS, hint},
     ids::Selector,
     text::hostlist,
 };
@@ -16,7 +16,7 @@ use muster_schemas::{
 use super::{Options, keyword, records};
 use crate::slurm::{
     fields::{Style, Units, printable, steps::StepRow},
-    values,
+    json, values,
 };
 
 const ENTITIES: &[&str] = &[
@@ -42,6 +42,17 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
     anyhow::ensure!(rest.len() <= 1, "too many arguments for keyword:show");
     let style = Style::new(Units::Fitting);
     let (records, if_none) = match keyword(entity, ENTITIES) {
+        Some("jobs" | "jobid") if options.json => {
+            return json::print("jobs", list(name, false)?.0.jobs.0.iter().map(|job| json::job(job, &style)));
+        }
+        Some("nodes" | "nodename") if options.json => {
+            let cluster = named_nodes(name)?;
+            return json::print(
+                "nodes",
+                cluster.nodes.iter().map(|node| json::node(node, &cluster.partitions, &style)),
+            );
+        }
+        Some(other) if options.json => bail!("--json is not supported for {other}"),
         Some("jobs" | "jobid") => (jobs(name, options, &style)?, "No jobs in the system"),
         Some("steps") => (steps(name, &style)?, "No steps in the system"),
         Some("nodes" | "nodename") => (nodes(name, &style)?, "No nodes in the system"),
@@ -56,6 +67,11 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
     }
     let (separator, end) = if options.one_line { (" ", "") } else { ("\n   ", "\n") };
     print_lines(records.iter().map(|lines| lines.iter().map(|line| printable(line)).join(separator) + end))
+}
+
+/// Slurm says this on standard output, and scripts look for it there.
+fn not_found(what: String) -> anyhow::Error {
+    writeln!(std::io::stdout(), "{what} not found").map_or_else(Into::into, |()| verbatim(1, ""))
 }
 
 fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<u8> {
@@ -82,22 +98,26 @@ fn steps(name: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
     let (listing, selectors) = list(name, true)?;
     let rows = StepRow::all_in(listing, &selectors);
     match name {
-        Some(name) if rows.is_empty() => Err(verbatim(1, format!("Job step {name} not found"))),
+        Some(name) if rows.is_empty() => Err(not_found(format!("Job step {name}"))),
         _ => Ok(rows.iter().map(|row| records::step(row, style)).collect()),
     }
 }
 
+fn named_nodes(names: Option<&str>) -> Result<Nodes> {
+    let mut cluster = locate::connect()?.call(&ListNodes {})?;
+    if let Some(names) = names {
+        let by_name: std::collections::HashMap<_, _> =
+            cluster.nodes.iter().map(|node| (&node.config.name, node)).collect();
+        let find =
+            |name| by_name.get(&name).map(|node| (*node).clone()).ok_or_else(|| not_found(format!("Node {name}")));
+        cluster.nodes = hostlist::expand(names)?.into_iter().map(find).try_collect()?;
+    }
+    Ok(cluster)
+}
+
 fn nodes(names: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
-    let cluster = locate::connect()?.call(&ListNodes {})?;
-    let by_name: std::collections::HashMap<_, _> = cluster.nodes.iter().map(|node| (&node.config.name, node)).collect();
-    let all = || cluster.nodes.iter().map(|node| node.config.name.clone()).collect();
-    let record = |name| {
-        by_name
-            .get(&name)
-            .map(|node| records::node(node, &cluster.partitions, style))
-            .ok_or_else(|| verbatim(1, format!("Node {name} not found")))
-    };
-    names.map(hostlist::expand).transpose()?.unwrap_or_else(all).into_iter().map(record).collect()
+    let cluster = named_nodes(names)?;
+    Ok(cluster.nodes.iter().map(|node| records::node(node, &cluster.partitions, style)).collect())
 }
 
 fn partitions(name: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
@@ -105,7 +125,7 @@ fn partitions(name: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
     let meant = cluster.partitions.iter().filter(|partition| name.is_none_or(|name| *name == *partition.name));
     let records = meant.map(|partition| records::partition(partition, &cluster.nodes, style)).collect_vec();
     match name {
-        Some(name) if records.is_empty() => Err(verbatim(1, format!("Partition {name} not found"))),
+        Some(name) if records.is_empty() => Err(not_found(format!("Partition {name}"))),
         _ => Ok(records),
     }
 }
@@ -135,7 +155,9 @@ fn config(style: &Style) -> Result<Vec<String>> {
         ("SlurmUser", administrator),
         ("StateSaveLocation", dir.0.join("state").display().to_string()),
     ];
-    let settings = KEYS.iter().filter_map(|key| Some((key.name, key.show(&config.settings)?))).chain(facts);
+    let settings = KEYS.iter().filter_map(|key| Some((key.name, key.show(&config.settings)?))).chain(facts.clone());
+    let hints = config.settings.inert.iter().filter_map(|(name, value)| Some((hint(name)?, value.clone())));
+    let settings = settings.chain(hints.filter(|(name, _)| facts.iter().all(|(fact, _)| !fact.starts_with(name))));
     let lines =
         settings.sorted_by_key(|(name, _)| name.to_lowercase()).map(|(name, value)| format!("{name:<23} = {value}"));
     let (gathering, general): (Vec<_>, Vec<_>) = lines.partition(|line| line.starts_with("ProfileHDF5"));

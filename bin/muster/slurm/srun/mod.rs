@@ -21,6 +21,7 @@ use muster_schemas::{
         Refusal,
         scheduler::{Abandon, AwaitJob, StartStep, Until},
     },
+    config::Memory,
     ids::JobId,
     job::Exit,
     request,
@@ -29,7 +30,7 @@ use muster_schemas::{
 };
 use output::Printer;
 
-use super::submit::{self, Memory, Options, SRUN, allocation, context, directives};
+use super::submit::{self, Options, SRUN, allocation, context, directives};
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit_line = submit::submit_line("srun", &arguments);
@@ -40,11 +41,17 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     submit::refuse_components(&command)?;
     let name = options.name.clone().unwrap_or_else(|| submit::base_name(program));
     let mut start =
-        StartStep { token: submit::new_token()?, context: context::capture(&options, false), ..StartStep::default() };
+        StartStep { token: submit::new_token()?, context: context::capture(&options, false)?, ..StartStep::default() };
     start.spec = StepSpec {
         name: name.clone(),
         request: step_request(&options),
         distribution: options.distribution,
+        programs: options
+            .multi_prog
+            .then(|| submit::grammar::programs(&program.to_string_lossy()))
+            .transpose()?
+            .unwrap_or_default(),
+        keeps_job_variables: options.keeps_job_variables,
         command: command.into_iter().map(|word| word.into_vec().into()).collect(),
         work_dir: options.work_dir()?,
         streams: streams(&options)?,
@@ -58,6 +65,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let mut client = locate::connect()?;
     match options.job {
         Some(job) => {
+            anyhow::ensure!(!options.test_only, "--test-only is for a new job, and this is inside job {job}");
             (start.job, start.spec.time_limit) = (job, options.time_limit.unwrap_or_default());
             client.leave_will(Some(&Abandon { token: start.token }));
         }
@@ -118,6 +126,7 @@ fn step_request(options: &Options) -> StepRequest {
         excluded: options.excluded.clone(),
         exact: options.exact || options.exclusive || options.cpus_per_task.is_some(),
         overlap: options.overlap,
+        skipped_nodes: options.skipped_nodes,
         overcommit: options.overcommit,
     }
 }
@@ -162,9 +171,26 @@ fn run_step(client: &mut Client, options: &Options, start: StartStep) -> Result<
     }
     let job = || anyhow::Ok(client.wait(&AwaitJob { job: step.key.job, until: Until::Now })?.job.0);
     let printer = Printer::open(options, &step, job)?;
-    let _raw = step.spec.streams.terminal.map(|_| terminal::RawMode::enter()).transpose()?;
+    run_here(options.prolog.as_deref(), &step);
+    let raw = step.spec.streams.terminal.map(|_| terminal::RawMode::enter()).transpose()?;
     input::forward(&step);
-    follow::until_ended(client, options, &step, printer)
+    let exit = follow::until_ended(client, options, &step, printer);
+    drop(raw);
+    run_here(options.epilog.as_deref(), &step);
+    exit
+}
+
+/// Runs a prolog or epilog with the step's command as its arguments.
+fn run_here(program: Option<&str>, step: &Step) {
+    let Some(program) = program else { return };
+    let mut command = std::process::Command::new(program);
+    command
+        .args(step.spec.command.iter().map(|word| OsString::from_vec(word.to_vec())))
+        .stdin(std::process::Stdio::null());
+    command.env("SLURM_JOB_ID", step.key.job.to_string()).env("SLURM_STEP_ID", step.key.step.to_string());
+    if let Err(problem) = command.status() {
+        say!("srun: error: cannot run {program}: {problem}");
+    }
 }
 
 fn start_step(client: &mut Client, options: &Options, mut start: StartStep) -> Result<Step> {

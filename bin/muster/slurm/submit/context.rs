@@ -45,47 +45,45 @@ pub struct Export {
     base: Base,
     /// `NAME` or `NAME=value`.
     named: Vec<String>,
+    /// Beneath the rest are the variables that the user's login shell sets.
+    pub from_login: bool,
 }
 
 impl Export {
-    pub fn parse(text: &str) -> Self {
+    pub fn set(&mut self, text: &str) {
         let mut quote = None;
         let is_separator = |c: char| {
             quote = if quote == Some(c) { None } else { quote.or("'\"".contains(c).then_some(c)) };
             c == ',' && quote.is_none()
         };
-        let mut export = Self { base: Base::Named, named: Vec::new() };
+        (self.base, self.named) = (Base::Named, Vec::new());
         for item in text.split(is_separator).filter(|item| !item.is_empty()) {
             match item.to_ascii_uppercase().as_str() {
-                "ALL" => export.base = Base::All,
-                "NONE" => export.base = Base::Named,
-                "NIL" => export.base = Base::Nothing,
-                _ => export.named.push(item.into()),
+                "ALL" => self.base = Base::All,
+                "NONE" => self.base = Base::Named,
+                "NIL" => self.base = Base::Nothing,
+                _ => self.named.push(item.into()),
             }
         }
-        export
+    }
+
+    pub fn add_file(&mut self, path: &str) -> Result<()> {
+        let bytes = muster_host::config::read_file(path.as_ref()).with_context(|| format!("cannot read {path}"))?;
+        self.base = Base::Named;
+        self.named.extend(String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from));
+        Ok(())
     }
 
     /// A script starts as a login would; a step gets only what is named.
-    fn variables(&self, is_script: bool) -> BTreeMap<OsString, OsString> {
+    fn variables(&self, is_script: bool) -> Result<BTreeMap<OsString, OsString>> {
         let is_slurms = |name: &OsStr| name.as_bytes().starts_with(b"SLURM_");
         // The node would drop another job's; without them, equal environments are stored once.
         let is_kept = |name: &OsStr| (self.base == Base::All || is_slurms(name)) && !describes_a_job(name.as_bytes());
         let mut all: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| is_kept(name)).collect();
-        if self.base == Base::Named && is_script {
-            all.insert(
-                "PATH".into(),
-                format!("{}:/usr/local/bin:/usr/bin:/bin", locate::cluster().commands().display()).into(),
-            );
-            if let Ok(Some(user)) = User::from_uid(unistd::geteuid()) {
-                let login = [
-                    ("HOME", user.dir.into()),
-                    ("SHELL", user.shell.into()),
-                    ("USER", user.name.clone().into()),
-                    ("LOGNAME", user.name.into()),
-                ];
-                all.extend(login.map(|(name, value)| (name.into(), value)));
-            }
+        if is_script && (self.base == Base::Named || self.from_login) {
+            login_variables(self.from_login)?
+                .into_iter()
+                .for_each(|(name, value)| _ = all.entry(name).or_insert(value));
         }
         for item in &self.named {
             match item.split_once('=') {
@@ -93,8 +91,34 @@ impl Export {
                 None => all.extend(std::env::var_os(item).map(|value| (item.into(), value))),
             }
         }
-        all
+        Ok(all)
     }
+}
+
+/// What `login` sets, and with `run_shell` what the user's profile adds to that.
+fn login_variables(run_shell: bool) -> Result<Vec<(OsString, OsString)>> {
+    let path = format!("{}:/usr/local/bin:/usr/bin:/bin", locate::cluster().commands().display());
+    let mut all = vec![("PATH".into(), path.into())];
+    let Some(User { dir, shell, name, .. }) = User::from_uid(unistd::geteuid())? else { return Ok(all) };
+    let login =
+        [("HOME", dir.as_os_str()), ("SHELL", shell.as_os_str()), ("USER", name.as_ref()), ("LOGNAME", name.as_ref())];
+    all.extend(login.map(|(name, value)| (name.into(), value.into())));
+    if !run_shell {
+        return Ok(all);
+    }
+    // The profile may print anything before the first NUL.
+    let mut command = std::process::Command::new(&shell);
+    let output = command.args(["-lc", "printf '\\0'; env -0"]).env_clear().envs(all).output();
+    let output = output
+        .ok()
+        .filter(|output| output.status.success())
+        .with_context(|| format!("--get-user-env: {} failed", shell.display()))?;
+    let entries = output
+        .stdout
+        .split(|byte| *byte == 0)
+        .skip(1)
+        .filter_map(|entry| entry.splitn(2, |byte| *byte == b'=').collect_tuple());
+    Ok(entries.map(|(name, value)| (OsStr::from_bytes(name).into(), OsStr::from_bytes(value).into())).collect())
 }
 
 fn unquoted(value: &str) -> &str {
@@ -123,8 +147,8 @@ fn soft_limit(resource: u32) -> Option<(u32, u64)> {
     (unsafe { libc::getrlimit(resource, &mut limit) } == 0).then_some((resource, limit.rlim_cur))
 }
 
-pub fn capture(options: &Options, is_script: bool) -> Bytes {
-    let mut variables = options.export.variables(is_script);
+pub fn capture(options: &Options, is_script: bool) -> Result<Bytes> {
+    let mut variables = options.export.variables(is_script)?;
     variables.extend(options.for_steps.iter().map(|(name, value)| (name.into(), value.into())));
     let mut environment = Vec::new();
     for (name, value) in &variables {
@@ -136,9 +160,6 @@ pub fn capture(options: &Options, is_script: bool) -> Bytes {
         .iter()
         .map(|(_, number)| *number)
         .filter(|number| options.propagate.as_ref().is_none_or(|some| some.contains(number)));
-    codec::encode(&Context {
-        environment: environment.into(),
-        umask: Some(mask.bits()),
-        limits: wanted.filter_map(soft_limit).collect(),
-    })
+    let limits = wanted.filter_map(soft_limit).collect();
+    Ok(codec::encode(&Context { environment: environment.into(), umask: Some(mask.bits()), limits }))
 }

@@ -4,10 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use muster_schemas::{
     ids::Name,
-    job::{ArraySpec, WarningSignal},
+    job::{ArraySpec, Mail, Occasion, WarningSignal},
     limits,
-    request::NodeRange,
-    step::{Binding, CpuBinding, Distribution, MemoryNodes},
+    request::{NodeRange, Shape},
+    step::{Binding, CpuBinding, Distribution, MemoryNodes, Program},
     text::{IndexSet, digits},
 };
 
@@ -101,6 +101,64 @@ fn operand(rest: &mut &str, depth: usize) -> Result<Vec<Vec<Name>>> {
     ensure!(!name.trim().is_empty(), "a feature's name is missing");
     *rest = after;
     Ok(vec![vec![name.trim().into()]])
+}
+
+/// `SOCKETS[:CORES[:THREADS]]`, where `*` demands nothing.
+pub fn topology(shape: &mut Shape, text: &str) -> Result<()> {
+    ensure!(text.split(':').count() <= 3, "\"{text}\" has more than three parts");
+    let places = [&mut shape.sockets, &mut shape.cores_per_socket, &mut shape.threads_per_core];
+    text.split(':')
+        .zip(places)
+        .filter(|(part, _)| *part != "*")
+        .try_for_each(|(part, place)| count(part).map(|least| *place = least))
+}
+
+pub fn threads_of_hint(text: &str) -> Result<u32> {
+    match text {
+        "multithread" => Ok(0),
+        "nomultithread" | "compute_bound" => Ok(1),
+        _ => bail!("\"{text}\" is unknown or not supported"),
+    }
+}
+
+pub fn mail_types(mail: &mut Mail, list: &str) -> Result<()> {
+    use Occasion::*;
+    for word in list.to_ascii_uppercase().split(',') {
+        match word {
+            "ALL" => mail.occasions.extend([Begin, End, Fail, Requeue]),
+            "BEGIN" => mail.occasions.push(Begin),
+            "END" => mail.occasions.push(End),
+            "FAIL" => mail.occasions.push(Fail),
+            "REQUEUE" => mail.occasions.push(Requeue),
+            "TIME_LIMIT" => mail.occasions.push(TimeLimit),
+            "ARRAY_TASKS" => mail.each_task = true,
+            // There are no burst buffers, so the occasion never comes.
+            "STAGE_OUT" => {}
+            "NONE" => {
+                mail.occasions.clear();
+                break;
+            }
+            _ => bail!("\"{word}\" is unknown or not supported"),
+        }
+    }
+    Ok(())
+}
+
+/// The file of `--multi-prog`: a line for each program, after its ranks or `*`.
+pub fn programs(path: &str) -> Result<Vec<Program>> {
+    let (text, mut programs) = (crate::slurm::values::text_file(path)?, Vec::new());
+    for (line, number) in text.lines().zip(1..) {
+        let program = || match &shlex::split(line).context("a quotation mark is not closed")?[..] {
+            [] => Ok(None),
+            [_] => bail!("it has no program after the ranks"),
+            [ranks, words @ ..] => {
+                Ok(Some(Program { ranks: (ranks != "*").then(|| ranks.parse()).transpose()?, words: words.into() }))
+            }
+        };
+        programs.extend(program().with_context(|| format!("line {number} of {path}"))?);
+    }
+    ensure!(!programs.is_empty(), "{path} names no program");
+    Ok(programs)
 }
 
 pub fn distribution(text: &str) -> Result<Distribution> {

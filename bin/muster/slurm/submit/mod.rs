@@ -3,7 +3,7 @@
 pub mod allocation;
 pub mod context;
 pub mod directives;
-mod grammar;
+pub mod grammar;
 mod table;
 
 use std::{ffi::OsString, path::Path};
@@ -15,23 +15,20 @@ use muster_bus::client::CallError;
 use muster_schemas::{
     api::{
         Refusal,
-        scheduler::{Submit, Submitted},
+        scheduler::{Estimate, Submit, Submitted},
     },
+    config::Memory,
     dependency::Dependency,
     ids::{JobId, Name, Token},
-    job::{ArraySpec, JobSpec, Owner, WarningSignal},
-    request::{Chunk, NodeRange, Request},
+    job::{ArraySpec, JobSpec, Mail, Owner, WarningSignal},
+    request::{self, Chunk, NodeRange, Request, Shape},
     resources::Resources,
     step::{Binding, Distribution, Profiling},
     time::{Time, TimeLimit},
 };
 pub use table::{SALLOC, SBATCH, SRUN};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Memory {
-    PerNode(u64),
-    PerCpu(u64),
-}
+use super::fields::{Style, Units};
 
 /// The options as given. The table in `table.rs` fills this in.
 #[derive(Default)]
@@ -42,12 +39,16 @@ pub struct Options {
     pub wckey: String,
     pub partitions: Vec<Name>,
     pub time_limit: Option<TimeLimit>,
+    pub min_time: Option<TimeLimit>,
+    pub deadline: Option<Time>,
     pub begin: Option<Time>,
     pub dependency: Dependency,
     pub array: Option<ArraySpec>,
     pub hold: bool,
     pub nice: i32,
     pub no_requeue: bool,
+    pub survives_nodes: bool,
+    pub mail: Mail,
     pub cancel_if_hopeless: bool,
     pub warning_signal: Option<WarningSignal>,
     pub profiling: Profiling,
@@ -62,9 +63,18 @@ pub struct Options {
     pub labels: Vec<Vec<Name>>,
     pub exclusive: bool,
     pub overcommit: bool,
+    pub shape: Shape,
+    pub spread: bool,
+    pub fewest_nodes: bool,
 
     pub exact: bool,
     pub overlap: bool,
+    pub skipped_nodes: u32,
+    pub multi_prog: bool,
+    pub keeps_job_variables: bool,
+    /// Programs that `srun` runs here, before and after the step.
+    pub prolog: Option<String>,
+    pub epilog: Option<String>,
     pub distribution: Distribution,
     pub binding: Binding,
     pub job: Option<JobId>,
@@ -81,6 +91,7 @@ pub struct Options {
     pub append: bool,
 
     pub wrap: Option<String>,
+    pub test_only: bool,
     pub parsable: bool,
     pub wait: bool,
     /// How many seconds to wait for resources before giving up.
@@ -131,7 +142,13 @@ impl Options {
 
     /// Settles counts that are at odds as Slurm does, with its warnings.
     pub fn reconcile(&mut self, command: &str) -> Result<()> {
+        let is_too_long = self.min_time.zip(self.time_limit).is_some_and(|(least, limit)| least > limit);
+        ensure!(!is_too_long, "--time-min is longer than --time");
         let Some(tasks) = self.tasks else { return Ok(()) };
+        ensure!(
+            !self.fewest_nodes || self.nodes.is_none_or(|range| range.min == range.max),
+            "--use-min-nodes with --ntasks is not supported"
+        );
         if let Some(range) = self.nodes.as_mut() {
             if range.min > tasks && !self.quiet {
                 say!(
@@ -163,7 +180,13 @@ impl Options {
         }
         let named = self.required.iter().unique().count() as u32;
         let nodes = self.nodes.or((named > 1 && self.tasks.is_none()).then_some(NodeRange { min: named, max: named }));
+        let nodes = match (nodes, self.tasks) {
+            (Some(NodeRange { min, .. }), None) if self.fewest_nodes => Some(NodeRange { min, max: min }),
+            (None, Some(tasks)) if self.spread => Some(NodeRange { min: 1, max: tasks }),
+            _ => nodes,
+        };
         Request {
+            spread: self.spread,
             chunks: vec![Chunk {
                 copies: self.tasks,
                 copies_per_node: self.tasks_per_node,
@@ -171,6 +194,7 @@ impl Options {
                 each,
                 per_node,
                 labels: self.labels.clone(),
+                shape: self.shape,
             }],
             required: self.required.clone(),
             excluded: self.excluded.clone(),
@@ -188,6 +212,10 @@ impl Options {
             request: self.request(),
             partitions: self.partitions.clone(),
             time_limit: self.time_limit,
+            min_time: self.min_time,
+            deadline: self.deadline,
+            survives_nodes: self.survives_nodes,
+            mail: Some(self.mail.clone()).filter(|mail| !mail.occasions.is_empty()),
             nice: self.nice,
             batch: None,
             for_one_step: false,
@@ -209,6 +237,7 @@ impl Options {
             token: new_token()?,
             spec,
             hold: self.hold,
+            test_only: self.test_only,
             begin: self.begin,
             dependency: self.dependency.clone(),
             ..Submit::default()
@@ -238,10 +267,18 @@ pub fn new_token() -> Result<Token> {
 /// Words the answer to a submission as `command` does. `failed` is how its refusals begin.
 pub fn accepted(command: &str, failed: &str, answer: Result<Submitted, CallError>) -> Result<JobId> {
     let refusal = match answer {
-        Ok(Submitted { job, warning }) => {
-            warning.into_iter().for_each(|warning| {
-                say!("{command}: warning: job {job} cannot start as the cluster stands: {warning}")
-            });
+        Ok(Submitted { job, estimate: Some(Estimate { start, partition, shares }), .. }) => {
+            let (start, nodes, cpus) =
+                (Style::new(Units::Fitting).time(start), request::node_list(&shares), request::total(&shares).cpus);
+            return Err(verbatim(
+                0,
+                format!(
+                    "{command}: Job {job} to start at {start} using {cpus} processors on nodes {nodes} in partition {partition}"
+                ),
+            ));
+        }
+        Ok(Submitted { job, warnings, .. }) => {
+            warnings.iter().for_each(|warning| say!("{command}: warning: {warning}"));
             return Ok(job);
         }
         Err(CallError::NoAnswer(_)) => {

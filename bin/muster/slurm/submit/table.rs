@@ -3,15 +3,17 @@
 use anyhow::{Context, Result, bail, ensure};
 use muster::options::{Command, Opt, flag, items, optional, put, value};
 use muster_schemas::{
-    config::keys::{parse_periods, parse_series},
+    config::{
+        Memory,
+        keys::{parse_periods, parse_series},
+    },
     ids::Name,
     text::{digits, duration, size, timestamp::Lean},
 };
 use nix::libc::SIGTERM;
 
 use super::{
-    Interrupt, Memory, Options,
-    context::{self, Export},
+    Interrupt, Options, context,
     grammar::{self, count, yes_or_no},
 };
 use crate::slurm::{signals, values};
@@ -23,14 +25,11 @@ const BATCH_AND_RUN: &[&str] = &["sbatch", "srun"];
 const INTERACTIVE: &[&str] = &["srun", "salloc"];
 
 const UNSUPPORTED: &str = "async batch bb bbf bcast bcast-exclude bell cluster-constraint M,clusters compress \
-    consolidate-segments container container-id container-type contiguous S,core-spec cores-per-socket cpu-freq cpus-per-gpu \
-    deadline delay-boot epilog export-file external-launcher extra B,extra-node-info get-user-env gid gpu-bind gpu-freq G,gpus \
-    gpus-per-node gpus-per-socket gpus-per-task gres gres-flags het-group hint ignore-signals L,licenses mail-type mail-user \
-    mcs-label mem-per-gpu mem-update mincpus multi-prog network Z,no-allocate k,no-kill ntasks-per-core ntasks-per-gpu \
-    ntasks-per-socket oom-kill-step s,oversubscribe prefer E,preserve-env priority prolog reboot r,relative reservation \
-    resources resv-ports segment send-libs sockets-per-node spread-job spread-segments stepmgr switches task-epilog \
-    task-prolog test-only thread-spec threads-per-core time-min tmp tres-bind tres-per-task uid use-min-nodes \
-    wait-for-children x11";
+    consolidate-segments container container-id container-type contiguous S,core-spec cpu-freq cpus-per-gpu delay-boot extra \
+    gid gpu-bind gpu-freq G,gpus gpus-per-node gpus-per-socket gpus-per-task gres-flags het-group ignore-signals L,licenses \
+    mcs-label mem-per-gpu mem-update network Z,no-allocate ntasks-per-gpu oom-kill-step prefer priority reboot reservation \
+    resources resv-ports segment send-libs spread-segments stepmgr switches task-epilog task-prolog thread-spec tres-bind \
+    tres-per-task uid wait-for-children x11";
 
 const fn command(name: &'static str, prefix: &'static str, operands: &'static str) -> Command<Options> {
     Command { name, operands, runs_program: true, prefix, table: TABLE, unsupported: UNSUPPORTED, usage_code: 255 }
@@ -91,16 +90,22 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.comment, v)),
     value("C,constraint", "features", "features that each node must have").from(&["*_CONSTRAINT"])
         .does(|o, v| put(&mut o.labels, grammar::constraint(v)?)),
+    value("cores-per-socket", "n", "nodes with at least this many cores in a socket")
+        .does(|o, v| put(&mut o.shape.cores_per_socket, count(v)?)),
     value("cpu-bind", "type", "none, cores, threads, map_cpu:LIST or mask_cpu:LIST; verbose").only(RUN).or(&["cpu_bind"]).from(&["*_CPU_BIND"])
         .does(|o, v| grammar::cpu_binding(&mut o.binding, v)),
     value("c,cpus-per-task", "ncpus", "number of CPUs for each task").from(&["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"])
         .does(|o, v| put(&mut o.cpus_per_task, count(v)?)),
+    value("deadline", "time", "remove the job if it cannot end by then")
+        .does(|o, v| put(&mut o.deadline, values::time(v, Lean::Future)?)),
     value("d,dependency", "type:jobid", "defer the job until this holds").from(&["SLURM_DEPENDENCY"])
         .does(|o, v| put(&mut o.dependency, v.parse::<muster_schemas::dependency::Dependency>()?)),
     flag("X,disable-status", "pass Ctrl-C on to the tasks").only(RUN).from(&["*_DISABLE_STATUS"])
         .does(|o, _| put(&mut o.interrupt, Interrupt::Forward)),
     value("m,distribution", "type", "order of ranks: block, cyclic or plane=SIZE").from(&["*_DISTRIBUTION"])
         .does(|o, v| put(&mut pass_on(o, "SLURM_DISTRIBUTION", v).distribution, grammar::distribution(v)?)),
+    value("epilog", "program", "run this here after the step").only(RUN).from(&["*_EPILOG"])
+        .does(|o, v| put(&mut o.epilog, text(v).filter(|program| program != "none"))),
     value("e,error", "file", "where standard error goes").only(BATCH_AND_RUN).from(&["SBATCH_ERROR", "SRUN_ERROR"])
         .does(|o, v| put(&mut o.error, text(v))),
     flag("exact", "use only the CPUs that the step's tasks need").only(RUN).from(&["*_EXACT"])
@@ -110,7 +115,19 @@ const TABLE: &[Opt<Options>] = &[
     optional("exclusive", "user", "share the nodes with no other job").from(&["*_EXCLUSIVE"])
         .does(|o, v| { ensure!(["", "user", "exclusive"].contains(&v), "\"{v}\" is not supported"); put(&mut o.exclusive, true) }),
     value("export", "variables", "ALL, NONE, or the variables to pass on").only(BATCH_AND_RUN).from(&["SBATCH_EXPORT", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV"])
-        .does(|o, v| put(&mut pass_on(o, "SLURM_EXPORT_ENV", v).export, Export::parse(v))),
+        .does(|o, v| { pass_on(o, "SLURM_EXPORT_ENV", v).export.set(v); Ok(()) }),
+    value("export-file", "file", "pass on the NUL-separated variables in this file").only(BATCH)
+        .does(|o, v| o.export.add_file(v)),
+    flag("external-launcher", "see all of the job's resources, and use none up").only(RUN)
+        .does(|o, _| { o.overcommit = true; put(&mut o.overlap, true) }),
+    value("B,extra-node-info", "S[:C[:T]]", "sockets, cores and threads that nodes must have")
+        .does(|o, v| grammar::topology(&mut o.shape, v)),
+    flag("get-user-env", "start from the variables of a login shell").only(BATCH).from(&["*_GET_USER_ENV"])
+        .does(|o, _| put(&mut o.export.from_login, true)),
+    value("gres", "list", "only none").from(&["*_GRES"])
+        .does(|_, v| only(v, "none")),
+    value("hint", "type", "multithread, or nomultithread and compute_bound for one thread in a core").from(&["SBATCH_HINT", "SALLOC_HINT", "SLURM_HINT"])
+        .does(|o, v| put(&mut o.shape.threads_per_core, grammar::threads_of_hint(v)?)),
     flag("H,hold", "submit the job in a held state")
         .does(|o, _| put(&mut o.hold, true)),
     flag("ignore-pbs", "ignore #PBS lines without a warning").only(BATCH)
@@ -131,20 +148,30 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.cancel_if_hopeless, yes_or_no(v)?)),
     flag("l,label", "put the task's rank before each line").only(RUN).from(&["*_LABELIO"])
         .does(|o, _| put(&mut o.label, true)),
+    value("mail-type", "types", "BEGIN, END, FAIL, REQUEUE, TIME_LIMIT, ALL, ARRAY_TASKS or NONE")
+        .does(|o, v| grammar::mail_types(&mut o.mail, v)),
+    value("mail-user", "address", "whom to notify")
+        .does(|o, v| put(&mut o.mail.address, v)),
     value("mem", "size", "memory on each node; 0 is all of it").from(&["*_MEM_PER_NODE"])
         .does(|o, v| put(&mut o.memory, Memory::PerNode(size::parse_megabytes(v)?))),
     value("mem-bind", "type", "none, local, rank, map_mem:LIST or mask_mem:LIST; prefer; verbose").or(&["mem_bind"]).from(&["*_MEM_BIND"])
         .does(|o, v| grammar::memory_binding(&mut pass_on(o, "SLURM_MEM_BIND", v).binding, v)),
     value("mem-per-cpu", "size", "memory for each CPU").from(&["*_MEM_PER_CPU"])
         .does(|o, v| put(&mut o.memory, Memory::PerCpu(size::parse_megabytes(v)?))),
+    value("mincpus", "n", "at least this many CPUs on each node")
+        .does(|o, v| put(&mut o.shape.cpus, count(v)?)),
     value("mpi", "type", "only none").only(RUN).from(&["*_MPI_TYPE"])
         .does(|_, v| only(v, "none")),
     value("msg-timeout", "seconds", "a hint, with no effect").only(RUN)
         .does(nothing),
+    flag("multi-prog", "the executable is a file that gives each rank's program").only(RUN)
+        .does(|o, _| put(&mut o.multi_prog, true)),
     optional("nice", "adjustment", "let this many later jobs go first")
         .does(|o, v| put(&mut o.nice, if v.is_empty() { 100 } else { v.parse::<i32>()? })),
     flag("no-bell", "do not ring the bell, which is never rung").only(ALLOC)
         .does(nothing),
+    optional("k,no-kill", "off", "go on when a node other than the first fails").from(&["*_NO_KILL"])
+        .does(|o, v| put(&mut o.survives_nodes, !["off", "no"].contains(&v))),
     flag("no-requeue", "do not let the job be requeued").only(BATCH).from(&["*_NO_REQUEUE"])
         .does(|o, _| put(&mut o.no_requeue, true)),
     flag("no-shell", "exit, and leave the allocation in place").only(ALLOC)
@@ -157,8 +184,12 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.nodes, grammar::node_range(v)?)),
     value("n,ntasks", "ntasks", "number of tasks").from(&["SLURM_NTASKS", "SLURM_NPROCS"])
         .does(|o, v| put(&mut o.tasks, count(v)?)),
+    value("ntasks-per-core", "n", "1 keeps to nodes with one thread in a core")
+        .does(|o, v| if count(v)? == 1 { put(&mut o.shape.threads_per_core, 1u32) } else { Ok(()) }),
     value("ntasks-per-node", "n", "number of tasks on each node").or(&["tasks-per-node"]).from(&["SLURM_NTASKS_PER_NODE"])
         .does(|o, v| put(&mut o.tasks_per_node, count(v)?)),
+    value("ntasks-per-socket", "n", "at most this many tasks on a socket")
+        .does(|o, v| put(&mut o.shape.copies_per_socket, count(v)?)),
     value("open-mode", "append|truncate", "what becomes of output files that exist").only(BATCH_AND_RUN).from(&["*_OPEN_MODE"])
         .does(open_mode),
     value("o,output", "file", "where standard output goes").only(BATCH_AND_RUN).from(&["SBATCH_OUTPUT", "SRUN_OUTPUT"])
@@ -167,12 +198,18 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.overcommit, true)),
     flag("overlap", "run beside the job's other steps").only(RUN).from(&["*_OVERLAP"])
         .does(|o, _| put(&mut o.overlap, true)),
+    flag("s,oversubscribe", "allow sharing, which no partition does")
+        .does(nothing),
     flag("parsable", "print only the job's id").only(BATCH)
         .does(|o, _| put(&mut o.parsable, true)),
     value("p,partition", "names", "the partition, or several to choose from").from(&["*_PARTITION"])
         .does(|o, v| put(&mut o.partitions, items(v).map(Name::from).collect::<Vec<_>>())),
+    flag("E,preserve-env", "keep the job's SLURM_NNODES and SLURM_NTASKS").only(RUN)
+        .does(|o, _| put(&mut o.keeps_job_variables, true)),
     value("profile", "series", "all, none, or some of task,energy,network,filesystem").from(&["*_PROFILE"])
         .does(|o, v| put(&mut o.profiling.series, parse_series(v).ok().with_context(|| format!("invalid --profile={v} option"))?)),
+    value("prolog", "program", "run this here before the step").only(RUN).from(&["*_PROLOG"])
+        .does(|o, v| put(&mut o.prolog, text(v).filter(|program| program != "none"))),
     optional("propagate", "rlimits", "the resource limits to pass on").only(BATCH_AND_RUN)
         .does(|o, v| put(&mut o.propagate, context::parse_limits(v)?)),
     flag("pty", "run task 0 in a terminal").only(RUN)
@@ -183,20 +220,36 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.quiet, true)),
     flag("quit-on-interrupt", "end the step on the first Ctrl-C").only(RUN)
         .does(|o, _| put(&mut o.interrupt, Interrupt::Quit)),
+    value("r,relative", "n", "leave out the job's first n nodes").only(RUN)
+        .does(|o, v| put(&mut o.skipped_nodes, v.parse::<u32>()?)),
     flag("requeue", "let the job be requeued").only(BATCH).from(&["*_REQUEUE"])
         .does(|o, _| put(&mut o.no_requeue, false)),
     value("signal", "[B:]sig[@secs]", "send a signal before the time limit").from(&["*_SIGNAL"])
         .does(|o, v| put(&mut o.warning_signal, grammar::warning_signal(v)?)),
     value("slurmd-debug", "level", "a hint, with no effect").only(RUN)
         .does(nothing),
+    value("sockets-per-node", "n", "nodes with at least this many sockets")
+        .does(|o, v| put(&mut o.shape.sockets, count(v)?)),
+    flag("spread-job", "use as many nodes as can be had, evenly").from(&["*_SPREAD_JOB"])
+        .does(|o, _| put(&mut o.spread, true)),
+    flag("test-only", "say when and where the job would start, and submit nothing").only(BATCH_AND_RUN)
+        .does(|o, _| put(&mut o.test_only, true)),
     value("T,threads", "n", "a hint, with no effect").only(RUN)
         .does(nothing),
+    value("threads-per-core", "n", "nodes with this many threads in a core").from(&["*_THREADS_PER_CORE"])
+        .does(|o, v| put(&mut o.shape.threads_per_core, count(v)?)),
     value("t,time", "minutes", "time limit, also as [days-]hours:minutes:seconds").from(&["*_TIMELIMIT"])
         .does(|o, v| put(&mut o.time_limit, duration::parse_limit(v)?)),
+    value("time-min", "minutes", "lower the time limit as far as this, to fit the partition or deadline")
+        .does(|o, v| put(&mut o.min_time, duration::parse_limit(v)?)),
+    value("tmp", "size", "nodes with at least this much TmpDisk")
+        .does(|o, v| put(&mut o.shape.tmp_mb, size::parse_megabytes(v)?)),
     value("treewidth", "n", "a hint, with no effect").only(RUN)
         .does(nothing),
     flag("u,unbuffered", "do not wait for whole lines").only(RUN).from(&["*_UNBUFFEREDIO"])
         .does(|o, _| put(&mut o.unbuffered, true)),
+    flag("use-min-nodes", "take the least of a range of nodes").from(&["*_USE_MIN_NODES"])
+        .does(|o, _| put(&mut o.fewest_nodes, true)),
     flag("v,verbose", "say more")
         .does(|o, _| put(&mut o.verbose, true)),
     flag("W,wait", "wait for the job to end, and exit as it did").only(BATCH).from(&["*_WAIT"])

@@ -1,0 +1,102 @@
+//! The less common options of `sbatch` and `srun`, and `--json`.
+
+use serde_json::{Value, json};
+
+use crate::harness::Cluster;
+
+#[test]
+fn mail_goes_out_once_for_each_occasion_asked_for() {
+    let cluster = Cluster::start();
+    cluster.write(
+        "mail",
+        format!("#!/bin/sh\necho \"$1|$2|$3\" | sed 's/00:00:0./T/' >>{}\n", cluster.path("sent").display()),
+    );
+    assert!(
+        cluster
+            .run("muster up cluster --set MailProg=/no/mail; sbatch -H --mail-type=END --wrap true")
+            .err
+            .contains("no mail will be sent")
+    );
+    cluster.ok("muster up cluster --set MailProg=$PWD/mail --set MailDomain=example.org
+                sbatch -W --mail-type=FAIL --mail-user=ann --wrap true
+                sbatch -W --mail-type=ALL --mail-user=ann -J '$(x)' --wrap 'exit 3' || true
+                sbatch -W --mail-type=END --mail-user=bo@example.com -a 1-3 --wrap true");
+    cluster.await_output(
+        "cat sent",
+        "-s|Slurm Job_id=3 Name=$(x) Began, Queued time T|ann@example.org\n\
+         -s|Slurm Job_id=3 Name=$(x) Failed, Run time T, FAILED, ExitCode 3|ann@example.org\n\
+         -s|Slurm Array Summary Job_id=4_* (4) Name=wrap Ended, Run time T, COMPLETED, ExitCode 0|bo@example.com",
+    );
+}
+
+#[test]
+fn a_nodes_build_decides_where_a_job_may_run() {
+    let cluster =
+        Cluster::with("--set 'NodeName=smt Sockets=2 CoresPerSocket=2 ThreadsPerCore=2 RealMemory=8000 TmpDisk=100'");
+    for (options, nodes) in [
+        ("--tmp=50", "smt"),
+        ("--threads-per-core=2", "smt"),
+        ("-B 2:2", "smt"),
+        ("--mincpus=6", "smt"),
+        ("--hint=nomultithread -n8", "n[1-2]"),
+        ("--ntasks-per-socket=1 -n4 -x n2 --cores-per-socket=1", "n1"),
+        ("--spread-job -n3", "n[1-2],smt"),
+        ("-N1-3 --use-min-nodes", "n1"),
+    ] {
+        assert_eq!(cluster.ok(&format!("salloc {options} printenv SLURM_JOB_NODELIST")), nodes, "{options}");
+    }
+    assert_eq!(cluster.ok("salloc --mincpus=3 printenv SLURM_JOB_CPUS_PER_NODE"), "3");
+    cluster.fails("srun --tmp=1G true", "Requested node configuration is not available");
+}
+
+#[test]
+fn deadlines_and_least_times_bound_a_job() {
+    let cluster = Cluster::with("--set 'PartitionName=main Nodes=ALL Default=YES MaxTime=10'");
+    assert_eq!(cluster.ok("salloc -t60 --time-min=5 sh -c 'squeue -h -o %l'"), "10:00");
+    cluster.fails("sbatch -t5 --deadline=now+1minute --wrap true", "cannot end by its deadline");
+    assert!(cluster.ok("salloc -t9 --time-min=1 --deadline=now+150 sh -c 'squeue -h -o %l'").starts_with("2:2"));
+    cluster.ok("sbatch -H -t1 --deadline=now+66 --wrap true");
+    cluster.await_output("sacct -nPX -j 3 -o State", "DEADLINE");
+    let tried = cluster.run("sbatch --test-only -N2 --wrap true; sbatch --parsable -H --wrap true");
+    assert!(
+        tried.err.ends_with("using 2 processors on nodes n[1-2] in partition main") && tried.out == "4",
+        "{tried:?}"
+    );
+}
+
+#[test]
+fn aftercorr_pairs_the_tasks_of_two_arrays() {
+    let cluster = Cluster::start();
+    cluster.ok("sbatch -a 1-3 --wrap 'case $SLURM_ARRAY_TASK_ID in 2) exit 1;; 3) sleep 300;; esac'; sbatch -J second -a 1-3 -d aftercorr:1 --wrap true");
+    cluster.await_output("squeue -hr -n second -o '%K %r' -S K", "2 DependencyNeverSatisfied\n3 Dependency");
+}
+
+#[test]
+fn srun_shapes_what_each_task_runs_and_sees() {
+    let cluster = Cluster::start();
+    cluster.write("programs", "\u{feff}# ranks\r\n1,3 echo odd %t %o\r\n\r\n* echo 'the rest' %o\r\n");
+    assert_eq!(
+        cluster.ok("srun -l -n4 --multi-prog programs end | sort"),
+        "0: the rest 0 end\n1: odd 1 0 end\n2: the rest 1 end\n3: odd 3 1 end"
+    );
+    assert_eq!(cluster.ok("srun --prolog=echo --epilog=echo echo hi"), "echo hi\nhi\necho hi");
+    assert_eq!(cluster.ok("salloc -N2 -n4 srun -E -r1 -n1 sh -c 'echo $SLURMD_NODENAME $SLURM_NTASKS'"), "n2 4");
+    assert_eq!(cluster.ok("printf 'A=1\\0B=x y\\0' >vars; C=3 sbatch -QW -o out --export-file=vars --get-user-env --wrap 'echo $A$B$C'; cat out"), "1x y");
+}
+
+#[test]
+fn json_has_slurms_shapes() {
+    let cluster = Cluster::start();
+    cluster.ok("sbatch -W -t5 --wrap 'srun true; exit 2' || sbatch -H -a 1-4 --wrap true; scontrol update NodeName=n2 State=DRAIN Reason=x");
+    let read = |script: &str| serde_json::from_str::<Value>(&cluster.ok(script)).unwrap();
+    let queue = read("scontrol --json -d -a show jobs");
+    assert_eq!(queue["meta"]["slurm"]["release"], "26.05.5");
+    assert_eq!(queue["jobs"][0]["job_state"], json!(["FAILED"]));
+    assert_eq!(queue["jobs"][0]["time_limit"], json!({"set": true, "infinite": false, "number": 5}));
+    assert_eq!(read("squeue --json")["jobs"][0]["array_task_string"], "1-4");
+    assert_eq!(read("scontrol show nodes --json -F")["nodes"][1]["state"], json!(["IDLE", "DRAIN"]));
+    let job = &read("sacct --json -j 1")["jobs"][0];
+    assert_eq!((&job["state"]["current"], &job["exit_code"]["return_code"]["number"]), (&json!(["FAILED"]), &json!(2)));
+    assert_eq!(job["steps"][1]["step"]["id"], "1.0");
+    assert!(job["steps"][1]["tres"]["requested"]["max"][1]["count"].as_u64().unwrap() > 0);
+}
