@@ -156,15 +156,11 @@ impl<T> Command<T> {
     }
 
     fn variable_names(&self, row: &Opt<T>) -> impl Iterator<Item = String> {
-        let is_ours = |name: &&&str| name.starts_with('*') || self.prefix_of(name) == self.prefix;
-        row.variables.iter().filter(is_ours).map(|name| name.replace('*', self.prefix))
+        row.variables.iter().filter(|name| self.is_own_variable(name)).map(|name| name.replace('*', self.prefix))
     }
 
-    fn prefix_of<'a>(&self, variable: &'a str) -> &'a str {
-        match variable.split('_').next().unwrap_or_default() {
-            "SRUN" => "SLURM",
-            prefix => prefix,
-        }
+    fn is_own_variable(&self, name: &str) -> bool {
+        name.starts_with('*') || name.replace("SRUN_", "SLURM_").starts_with(self.prefix)
     }
 
     /// For a table that several commands share: applies the input variables, except those that `skip` names.
@@ -332,6 +328,27 @@ impl<T> Command<T> {
             ErrorKind::InvalidValue => format!("option '{argument}' requires an argument"),
             other => other.to_string(),
         })
+    }
+
+    /// A section of `docs/compatibility.md`.
+    pub fn describe(&self) -> String {
+        let spell = |name: &str| format!("`{}{name}`", if name.len() == 1 { "-" } else { "--" });
+        let options = self.rows().map(|row| {
+            row.short.map(String::from).into_iter().chain([row.long.into()]).map(|name| spell(&name)).join("/")
+        });
+        let variables =
+            self.rows().flat_map(|row| row.variables).filter(|name| !self.runs_program || self.is_own_variable(name));
+        let refused = self.unsupported.split_whitespace().map(|names| names.split(',').map(spell).join("/"));
+        let lists = [
+            ("Options", options.collect_vec()),
+            ("Input variables", variables.map(|name| format!("`{}`", name.replace('*', self.prefix))).collect()),
+            ("Refused", refused.collect()),
+        ];
+        let paragraphs = lists
+            .iter()
+            .filter(|(_, items)| !items.is_empty())
+            .map(|(title, items)| format!("**{title}:** {}\n", items.join(", ")));
+        format!("## {}\n\n{}", self.name, paragraphs.format("\n"))
     }
 
     fn help(&self) -> String {

@@ -62,7 +62,6 @@ fn run(role: Role, dir: ClusterDir) -> Result<()> {
         Role::Nats => return nats::exec(&dir, &lock),
         _ => {}
     }
-    // A node's keeper hands the original limit on to tasks.
     if role.node().is_none() {
         roles::raise_file_limit()?;
     }
@@ -88,6 +87,8 @@ async fn start_actors(role: Role, dir: ClusterDir) -> Result<()> {
 /// The node, step and profiler actors share a process, and are given each other's channels.
 async fn start_node(bus: Bus, dir: ClusterDir, name: Name) -> Result<()> {
     let keeper = muster_step::Keeper::connect(&dir, &name).await?;
+    // Only now: the keeper hands the limit that it started with on to tasks.
+    roles::raise_file_limit()?;
     let inventory = muster_node::take_inventory(keeper.incarnation, keeper.containment)?;
     let ((to_node, news), (to_steps, orders)) = (unbounded(), unbounded());
     let ((to_profiler, watches), (findings, from_profiler)) = (unbounded(), unbounded());

@@ -37,11 +37,17 @@ pub struct Bus {
 
 impl Credential {
     pub fn options(&self) -> Result<ConnectOptions> {
+        self.options_if(|| true)
+    }
+
+    /// `is_trusted` is asked on every connection, before the server is answered.
+    fn options_if(&self, is_trusted: impl Fn() -> bool + Send + Sync + 'static) -> Result<ConnectOptions> {
         let key = Arc::new(KeyPair::from_seed(&self.seed)?);
-        Ok(ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| {
-            std::future::ready(key.sign(&nonce).map_err(AuthError::new))
-        })
-        .name(&self.name))
+        let sign = move |nonce: Vec<u8>| match is_trusted() {
+            true => key.sign(&nonce).map_err(AuthError::new),
+            false => Err(AuthError::new("another user's process has taken the cluster's port")),
+        };
+        Ok(ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| std::future::ready(sign(nonce))).name(&self.name))
     }
 }
 
@@ -49,10 +55,12 @@ impl Bus {
     /// Waits for the server, and keeps reconnecting for as long as the process lives.
     pub async fn connect(credential: &Credential) -> Result<Self> {
         let (connected, connections) = watch::channel(());
+        let port = credential.address.port();
         let client = loop {
             let connected = connected.clone();
             let options = credential
-                .options()?
+                // Whoever posed as the server while it restarts could have a node run anything.
+                .options_if(move || muster_host::machine::is_own_port(port))?
                 .reconnect_delay_callback(|attempts| Duration::from_millis((attempts as u64 * 5).min(250)))
                 .event_callback(move |event| {
                     match event {

@@ -1,5 +1,7 @@
 //! Slurm's commands: parsers and printers over Muster's own requests and records.
 
+#[cfg(test)]
+mod compatibility;
 mod fields;
 mod json;
 mod sacct;

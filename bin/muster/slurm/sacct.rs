@@ -35,7 +35,7 @@ const LONG: &str = "JobID,JobIDRaw,JobName,Partition,MaxVMSize,MaxVMSizeNode,Max
     TRESUsageOutMaxNode,TRESUsageOutMaxTask,TRESUsageOutAve,TRESUsageOutTot";
 
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     query: QueryJobs,
     how: Presentation,
     has_states: bool,
@@ -111,7 +111,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.query.filter.wckeys, items(v))),
 ];
 
-static SACCT: Command<Options> = Command::new(
+pub(super) static SACCT: Command<Options> = Command::new(
     "sacct",
     "",
     TABLE,

@@ -22,7 +22,7 @@ use nix::libc::SIGKILL;
 use super::{signals, values};
 
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     filter: Filter,
     /// A list of states was given, though perhaps none that a job can be in.
     has_states: bool,
@@ -64,7 +64,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.wckeys, [v.into()])),
 ];
 
-static SCANCEL: Command<Options> = Command::new(
+pub(super) static SCANCEL: Command<Options> = Command::new(
     "scancel",
     "[job_id[_array_id][.step_id]...]",
     TABLE,

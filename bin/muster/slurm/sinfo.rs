@@ -32,7 +32,7 @@ const ABSENT_STATES: &str = "future reserved resv planned blocked cloud completi
                              powering_up power_up inval fail failing maint reboot reboot^ external dynamic_future dynamic_norm";
 
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     partitions: Vec<String>,
     nodes: Vec<Name>,
     states: Vec<String>,
@@ -91,7 +91,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.summarize, true)),
 ];
 
-static SINFO: Command<Options> =
+pub(super) static SINFO: Command<Options> =
     Command::new("sinfo", "", TABLE, "M,clusters federation F,future hide json T,reservation v,verbose yaml");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {

@@ -30,7 +30,7 @@ use super::{
 };
 
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     filter: Filter,
     has_states: bool,
     format: Option<Format>,
@@ -99,7 +99,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
 ];
 
-static SQUEUE: Command<Options> = Command::new(
+pub(super) static SQUEUE: Command<Options> = Command::new(
     "squeue",
     "",
     TABLE,

@@ -38,7 +38,7 @@ const DEFAULT: &str = "JobID,AllocTRES,MaxVMSize,MaxVMSizeNode,MaxVMSizeTask,Ave
     TRESUsageOutMaxTask,TRESUsageOutMin,TRESUsageOutMinNode,TRESUsageOutMinTask,TRESUsageOutTot";
 
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     jobs: Vec<Selector>,
     how: Presentation,
     all_steps: bool,
@@ -67,7 +67,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.by_node, true)),
 ];
 
-static SSTAT: Command<Options> = Command::new("sstat", "-j job[.step]", TABLE, "v,verbose");
+pub(super) static SSTAT: Command<Options> = Command::new("sstat", "-j job[.step]", TABLE, "v,verbose");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (Options { mut jobs, how, all_steps, by_node }, operands) = SSTAT.read(arguments)?;

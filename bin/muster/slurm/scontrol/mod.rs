@@ -24,7 +24,7 @@ use muster_schemas::{
 };
 
 #[derive(Default)]
-struct Options {
+pub(super) struct Options {
     one_line: bool,
     details: bool,
     quiet: bool,
@@ -41,7 +41,7 @@ const TABLE: &[Opt<Options>] = &[
     flag("Q,quiet", "print no informational messages").does(|o, _| put(&mut o.quiet, true)),
 ];
 
-static SCONTROL: Command<Options> = Command::new(
+pub(super) static SCONTROL: Command<Options> = Command::new(
     "scontrol",
     "COMMAND\n\nCommands:
   ping | version | reconfigure
@@ -57,7 +57,7 @@ static SCONTROL: Command<Options> = Command::new(
     "M,clusters federation hide sibling u,uid v,verbose yaml",
 );
 
-const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent listjobs listpids liststeps notify \
+pub(super) const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent listjobs listpids liststeps notify \
                            pidinfo power reboot resume schedloglevel setdebug setdebugflags shutdown suspend takeover token top wait_job";
 
 /// The word that `typed` is, or is the start of. Where several begin so, the first listed.
