@@ -104,6 +104,17 @@ impl Syntax {
         Self { aliases, ..self }
     }
 
+    fn may_be(&self, word: &OsString) -> bool {
+        match word.as_encoded_bytes() {
+            [b'-', b'-', rest @ ..] => {
+                let typed = rest.split(|byte| *byte == b'=').next().unwrap_or_default();
+                self.aliases.iter().chain([&self.long]).any(|name| name.as_bytes().starts_with(typed))
+            }
+            [b'-', letters @ ..] => self.short.is_some_and(|letter| letters.contains(&(letter as u8))),
+            _ => false,
+        }
+    }
+
     fn to_clap(&self) -> Arg {
         let arg = Arg::new(self.long).long(self.long).short(self.short).aliases(self.aliases).action(ArgAction::Append);
         let arg = arg.value_parser(clap::builder::OsStringValueParser::new());
@@ -238,7 +249,9 @@ impl<T> Command<T> {
             return Ok((Given(Vec::new()), arguments));
         }
         let matches = loop {
-            match self.to_clap().try_get_matches_from(&arguments) {
+            // Most of a table's rows cannot be meant, and are needed only to word an error.
+            let parse = |is_wanted: &dyn Fn(&Syntax) -> bool| self.to_clap(is_wanted).try_get_matches_from(&arguments);
+            match parse(&|row| arguments.iter().any(|word| row.may_be(word))).or_else(|_| parse(&|_| true)) {
                 Ok(matches) => break matches,
                 Err(_) if self.separate_optional_value(&mut arguments) => {}
                 Err(error) => return Err(self.reword(&error)),
@@ -270,7 +283,7 @@ impl<T> Command<T> {
         Ok((Given(given.into_iter().map(|(_, row, value)| (row, value)).collect()), operands))
     }
 
-    fn to_clap(&self) -> clap::Command {
+    fn to_clap(&self, is_wanted: &dyn Fn(&Syntax) -> bool) -> clap::Command {
         let has_h = self.rows().any(|row| row.short == Some('h'));
         let switch = |name: &'static str, letter: Option<char>| {
             Arg::new(name).long(name).short(letter).action(ArgAction::SetTrue)
@@ -280,7 +293,7 @@ impl<T> Command<T> {
             .no_binary_name(true)
             .disable_help_flag(true)
             .infer_long_args(true)
-            .args(self.rows().map(|row| row.to_clap()))
+            .args(self.rows().filter(|row| is_wanted(row)).map(|row| row.to_clap()))
             .args([switch("help", (!has_h).then_some('h')), switch("usage", None), switch("version", Some('V'))])
             .arg(operands.value_parser(clap::builder::OsStringValueParser::new()))
     }

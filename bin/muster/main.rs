@@ -1,5 +1,5 @@
 //! The client. Under the name of a Slurm command it is that command; as `muster` it runs clusters.
-//! It links neither DuckDB nor HDF5, because it must start in about a millisecond.
+//! It links neither DuckDB, HDF5 nor the NATS client, because it must start in about a millisecond.
 
 mod cluster;
 mod slurm;

@@ -63,6 +63,10 @@ impl Frames {
         Ok(true)
     }
 
+    pub fn close(&self) {
+        let _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+
     /// Reads all that has arrived, and says whether the peer is still there.
     pub fn fill(&mut self) -> bool {
         let result = self.stream.read_to_end(&mut self.inbound);

@@ -3,6 +3,7 @@
 
 pub mod client;
 mod connection;
+pub mod direct;
 pub mod frames;
 pub mod gateway;
 pub mod identity;

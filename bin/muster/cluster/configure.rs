@@ -11,7 +11,7 @@ use muster_schemas::{
     },
     directory::ClusterDir,
     subjects::is_valid_name,
-    text::{digits, without_bom},
+    text::{digits, saved_text},
 };
 
 /// Each node is two processes on this host.
@@ -123,7 +123,7 @@ pub fn revise(dir: &ClusterDir, wishes: &Wishes) -> Result<Revision> {
         return Ok(Revision { before: None, config: parse(dir, &text)?, after: Some(text) });
     }
     let before = read_file(&dir.config()).with_context(|| format!("cannot read {}", dir.config().display()))?;
-    let text = wishes.edited(String::from_utf8_lossy(without_bom(&before)).into_owned())?;
+    let text = wishes.edited(saved_text(&before))?;
     let config = parse(dir, &text)?;
     if wishes.has_shape() {
         let numbered = |config: &Config| {

@@ -48,7 +48,7 @@ pub fn text_file(path: &str) -> Result<String> {
         muster_host::config::read_file(path.as_ref()).map_err(|error| anyhow!("cannot read {path}: {error}"))?;
     let is_text = bytes.len() as u64 <= muster_schemas::limits::CONFIG_BYTES && !bytes.contains(&0);
     anyhow::ensure!(is_text, "{path} is too large, or not UTF-8 text");
-    Ok(String::from_utf8_lossy(muster_schemas::text::without_bom(&bytes)).into_owned())
+    Ok(muster_schemas::text::saved_text(&bytes))
 }
 
 pub fn host_file(path: &str) -> Result<Vec<Name>> {

@@ -80,6 +80,9 @@ pub(super) fn nodes<'a>(
         return Err(format!("a node may have at most {} CPUs", limits::NODE_CPUS));
     }
     let names = hostlist::expand(names).map_err(|error| error.to_string())?;
+    if names.is_empty() {
+        return Err("NodeName has no name".into());
+    }
     names.into_iter().map(|name| Ok(NodeConfig { name: checked(name)?, ..node.clone() })).collect()
 }
 

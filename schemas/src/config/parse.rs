@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     limits,
-    text::{Invalid, split_outside_brackets, without_bom},
+    text::{Invalid, saved_text, split_outside_brackets},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -81,13 +81,7 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
                 return Err(ConfigError { place, problem });
             }
         }
-        match config.nodes.is_empty() {
-            true => Err(ConfigError {
-                place: path.display().to_string(),
-                problem: "no NodeName line defines a node".into(),
-            }),
-            false => Ok(config),
-        }
+        Ok(config)
     }
 
     /// Reads `path`, and the `acct_gather.conf` beside it if there is one. It goes on past what is
@@ -108,7 +102,8 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
         let threaded = nodes.iter().find(|node| self.config.settings.whole_cores && node.threads_per_core > 1);
         let threaded =
             threaded.map(|node| format!("CR_Core is supported only with ThreadsPerCore=1, unlike on {}", node.name));
-        for (key, problem) in [("NodeName", twice), ("SelectTypeParameters", threaded)] {
+        let none = nodes.is_empty().then(|| "no NodeName line defines a node".into());
+        for (key, problem) in [("NodeName", twice.or(none)), ("SelectTypeParameters", threaded)] {
             problem.into_iter().for_each(|problem| self.note(&file, key.into(), Err(problem)));
         }
         for (place, name, pairs) in std::mem::take(&mut self.partitions) {
@@ -161,7 +156,7 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
         if bytes.contains(&0) {
             return Err(fail("this is not UTF-8 text: save it as UTF-8".into()));
         }
-        for (number, line) in logical_lines(&String::from_utf8_lossy(without_bom(&bytes))) {
+        for (number, line) in logical_lines(&saved_text(&bytes)) {
             let place = format!("{}:{number}", path.display());
             match line.split_once(char::is_whitespace) {
                 Some((word, included)) if word.eq_ignore_ascii_case("include") => {
@@ -289,6 +284,7 @@ mod tests {
     fn a_file_as_editors_save_it_reads_the_same() {
         let saved = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n").replace("KillWait=", "KILLWAIT = "));
         assert_eq!(load(&saved).unwrap(), load(CLEAN).unwrap());
+        assert_eq!(load(&CLEAN.replace('\n', "\r")).unwrap(), load(CLEAN).unwrap());
     }
 
     #[test]

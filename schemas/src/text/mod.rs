@@ -48,7 +48,11 @@ pub fn repeats(counts: impl Iterator<Item = u64>) -> String {
     counts.dedup_with_count().map(run).join(",")
 }
 
-/// The text of a file as editors save it: UTF-8, perhaps behind a byte order mark.
+/// The text of a file as editors save it: UTF-8, perhaps behind a byte order mark, with any line ends.
+pub fn saved_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(without_bom(bytes)).replace("\r\n", "\n").replace('\r', "\n")
+}
+
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }

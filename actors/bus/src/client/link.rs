@@ -2,7 +2,11 @@
 
 use std::{
     io,
-    os::{fd::AsFd, unix::net::UnixStream},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
 
@@ -13,7 +17,7 @@ use super::CallError;
 use crate::{
     frames::Frames,
     identity::Credential,
-    relay::{Envelope, FromClient, Relay, ToClient},
+    relay::{Envelope, FromClient, ToClient},
 };
 use muster_host::files;
 
@@ -22,14 +26,14 @@ pub enum Transport {
     /// Through the gateway's connection, which saves a command half its run time.
     #[default]
     Gateway,
-    /// Over a NATS connection of the command's own, with a credential from the gateway.
+    /// Over a NATS connection of the user's own, with a credential from the gateway.
     Direct,
 }
 
 pub(super) struct Link {
     relay: Frames,
-    /// On a direct link, the gateway still holds the will: it must outlive the process.
-    executor: Option<Frames>,
+    /// On a direct link: the gateway, which still holds the will, and the relay's process.
+    direct: Option<(Frames, Child)>,
 }
 
 /// A short-lived credential with the calling user's rights.
@@ -41,10 +45,11 @@ impl Link {
     pub fn open(dir: &ClusterDir, transport: Transport) -> Result<Self, CallError> {
         let not_running = |cause| CallError::NotRunning { dir: dir.clone(), cause };
         let gateway = files::connect(&dir.run(), ClusterDir::GATEWAY_SOCKET).and_then(Frames::new);
-        let mut link = Self { relay: gateway.map_err(not_running)?, executor: None };
+        let mut link = Self { relay: gateway.map_err(not_running)?, direct: None };
         if transport == Transport::Direct {
-            let direct = spawn_relay(link.credential()?).and_then(Frames::new).map_err(not_running)?;
-            link.executor = Some(std::mem::replace(&mut link.relay, direct));
+            let (relay, child) = spawn_relay(&link.credential()?)
+                .map_err(|cause| CallError::Denied(format!("cannot run muster-relay: {cause}")))?;
+            link.direct = Some((std::mem::replace(&mut link.relay, relay), child));
         }
         Ok(link)
     }
@@ -65,7 +70,7 @@ impl Link {
     }
 
     pub fn leave_will(&mut self, will: Option<Envelope>) {
-        let gateway = self.executor.as_mut().unwrap_or(&mut self.relay);
+        let gateway = self.direct.as_mut().map_or(&mut self.relay, |(gateway, _)| gateway);
         gateway.queue(&FromClient::Will(will));
         let _ = gateway.flush();
     }
@@ -92,27 +97,24 @@ impl Link {
     }
 }
 
-/// The thread ends when its connection does, an expired credential included. That closes the
-/// socket, and the client comes back with a new credential.
-fn spawn_relay(credential: Credential) -> io::Result<UnixStream> {
+/// The NATS client is a program apart, since loading it would slow every command's start by a fifth.
+fn spawn_relay(credential: &Credential) -> io::Result<(Frames, Child)> {
     let (ours, theirs) = UnixStream::pair()?;
-    theirs.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let serve = async move {
-        let (lost, mut losses) = tokio::sync::mpsc::unbounded_channel();
-        let options = credential.options()?.event_callback(move |event| {
-            if event == async_nats::Event::Disconnected {
-                let _ = lost.send(());
-            }
-            std::future::ready(())
-        });
-        let client = options.connect(credential.address.to_string()).await?;
-        let relay = Relay::start(client, &credential.site, &credential.name, None).await?;
-        tokio::select! {
-            result = relay.serve(tokio::net::UnixStream::from_std(theirs)?, credential.name.parse()?) => result,
-            _ = losses.recv() => Ok(()),
+    let mut command = Command::new(muster_host::roles::sibling("muster-relay")?);
+    // In a process group of its own, Ctrl-C does not reach it.
+    let child =
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
+    let mut frames = Frames::new(ours)?;
+    frames.queue(credential);
+    Ok((frames, child))
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some((_, mut relay)) = self.direct.take() {
+            // It ends once it has passed on what was sent to it.
+            self.relay.close();
+            std::thread::spawn(move || relay.wait());
         }
-    };
-    std::thread::Builder::new().spawn(move || runtime.block_on(serve))?;
-    Ok(ours)
+    }
 }
