@@ -105,6 +105,24 @@ fn a_job_may_depend_on_one_that_has_left_the_queue() {
 }
 
 #[test]
+fn a_forgotten_array_task_is_judged_by_its_own_end() {
+    let cluster = Cluster::with("--set MinJobAge=1");
+    cluster.ok("sbatch -a 1-2 --wrap 'exit $((SLURM_ARRAY_TASK_ID - 1))'");
+    cluster.await_output("squeue -h -t all | wc -l", "0");
+    cluster.ok("for wait in afterok:1_1 afternotok:1_1 afterok:1_2 afterok:1; do sbatch -H -J $wait -d $wait --wrap true; done");
+    assert_eq!(cluster.ok("squeue -h -S i -o %E | grep -o 'null\\|failed' | xargs"), "null failed failed failed");
+}
+
+#[test]
+fn a_renamed_job_frees_its_singleton_and_a_lowered_throttle_holds() {
+    let cluster = Cluster::start();
+    cluster.ok("sbatch -H -J x --wrap true; sbatch -J x -d singleton --wrap true; scontrol update JobId=1 JobName=y");
+    cluster.await_output("sacct -nPX -j 2 -o State", "COMPLETED");
+    cluster.ok("sbatch -H -a 1-7%2 --wrap 'sleep 300'; scontrol update 'JobId=3_[3-7]' ArrayTaskThrottle=1; scontrol release 3");
+    assert_eq!(cluster.ok("squeue -h -t R -o %i"), "3_1\n3_2");
+}
+
+#[test]
 fn singletons_run_one_at_a_time() {
     let cluster = Cluster::start();
     cluster

@@ -122,3 +122,13 @@ fn pty_gives_a_task_a_terminal() {
     );
     assert!(output.contains("31 99") && output.ends_with("code 5"), "{output}");
 }
+
+#[test]
+fn a_task_that_does_not_read_its_input_does_not_starve_the_one_that_does() {
+    let cluster = Cluster::start();
+    let task = "if [ $SLURM_PROCID = 0 ]; then wc -c; touch read; else until [ -e read ]; do sleep 0.02; done; fi";
+    assert_eq!(
+        cluster.ok(&format!("head -c 500000 /dev/zero >input; timeout 60 srun -n2 sh -c '{task}' <input")),
+        "500000"
+    );
+}

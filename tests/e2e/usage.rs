@@ -159,3 +159,14 @@ fn every_job_leaves_a_history_that_adds_up_to_its_totals() {
     let (points, total, peak): (u32, f64, u64) = database.query_row(question, [], |row| row.try_into()).unwrap();
     assert!(points >= 3 && (total - seconds).abs() < 0.002 && (80..120).contains(&peak), "{points} {total} {peak}");
 }
+
+#[test]
+fn a_late_oom_kill_is_not_charged_to_the_next_job() {
+    let cluster = Cluster::start();
+    let hog = "(while [ -e /proc/$$ ]; do sleep 0.02; done; head -c 300M /dev/zero | tail; touch killed) &";
+    let task = format!("if [ $SLURM_PROCID = 0 ]; then {hog} else until [ -e killed ]; do sleep 0.02; done; fi");
+    if cluster.has_cgroups() {
+        cluster.run(&format!("timeout 20 srun -n2 --mem=50 sh -c '{task}' >/dev/null"));
+    }
+    cluster.ok("srun -n2 --mem=50 true");
+}

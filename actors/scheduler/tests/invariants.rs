@@ -251,6 +251,21 @@ fn check(state: &State) {
     }
 }
 
+#[test]
+fn an_old_allocation_can_still_be_abandoned() {
+    let mut world = World::new();
+    let request =
+        Request { chunks: vec![Chunk { each: Resources::new(1, 1), ..Chunk::default() }], ..Request::default() };
+    let submit = Submit { token: Token(0), spec: JobSpec { request, ..JobSpec::default() }, ..Submit::default() };
+    let job = world.core.submit(Owner::default(), &[], submit).unwrap().job;
+    for happening in [Happening::TimePasses(10_000), Happening::Restart, Happening::TimePasses(10_000)] {
+        world.happen(happening);
+        world.commit();
+    }
+    world.core.abandon(Uid::ROOT, Token(0));
+    assert_eq!(world.core.state.jobs[&job].state, JobState::Cancelled);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 300, failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -29,11 +29,14 @@ pub fn set_of(numbers: impl IntoIterator<Item = u32>) -> IndexSet {
 impl Binder<'_> {
     pub fn bind(&self, rank: u32, local: usize) -> Result<Bound> {
         let in_turn = |sets: &[IndexSet]| sets.iter().cycle().nth(local).cloned();
+        // An overcommitted step may ask for any number of CPUs for each task.
+        let count = self.step_cpus.len().max(1);
+        let each = self.cpus_per_task.min(count);
         let cpus = match &self.binding.cpus {
             CpuBinding::None => None,
-            CpuBinding::Split => Some(set_of(
-                self.step_cpus.iter().copied().cycle().skip(local * self.cpus_per_task).take(self.cpus_per_task),
-            )),
+            CpuBinding::Split => {
+                Some(set_of(self.step_cpus.iter().copied().cycle().skip(local * each % count).take(each)))
+            }
             CpuBinding::Sets(sets) => in_turn(sets),
         };
         let all = set_of(self.step_cpus.iter().copied());

@@ -106,7 +106,7 @@ impl Planner<'_> {
     fn start_all(&mut self, job: &Job) -> bool {
         let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len());
         let started = self.started_of_array.get(&job.family()).copied().unwrap_or(0);
-        for _ in 0..tasks.min(throttle_room(self.state, job) - started) {
+        for _ in 0..tasks.min(throttle_room(self.state, job).saturating_sub(started)) {
             if !self.start_one(job) {
                 self.reserve_for(job);
                 return false;

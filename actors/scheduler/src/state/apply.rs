@@ -46,12 +46,7 @@ impl State {
             Change::JobHeld { job, hold } => self.change_job(*job, at, |job| job.hold = *hold),
             Change::JobDeferred { job, begin } => self.change_job(*job, at, |job| job.begin = *begin),
             Change::JobDepends { job, dependency } => self.depend(at, *job, dependency),
-            Change::JobUpdated { job, spec } => self.change_job(*job, at, |job| {
-                if job.started.is_some() && spec.time_limit != job.spec.time_limit {
-                    (job.time_limit, job.warned) = (spec.time_limit.unwrap_or(job.time_limit), false);
-                }
-                job.spec = spec.clone();
-            }),
+            Change::JobUpdated { job, spec } => self.update(at, *job, spec),
             Change::JobStarted { job, partition, time_limit, shares } => {
                 self.change_job(*job, at, |job| {
                     (job.state, job.started) = (JobState::Running, Some(at));
@@ -78,7 +73,7 @@ impl State {
             }
             Change::StepStopping { key, stop } => self.stop_step(*key, *stop),
             Change::PartEnded { key, node, end } => self.end_part(at, *key, node, end),
-            Change::Forgot { ended_by } => self.forget(*ended_by),
+            Change::Forgot { ended_by } => self.forget(at, *ended_by),
         }
     }
 
@@ -105,6 +100,19 @@ impl State {
         let mut job = Job { id, spec: spec.clone(), array, hold, submitted: at, ..Job::default() };
         job.eligible = is_ready(&job).then_some(at);
         self.insert(job);
+    }
+
+    fn update(&mut self, at: Time, id: JobId, spec: &Arc<JobSpec>) {
+        let mut is_renamed = false;
+        self.change_job(id, at, |job| {
+            if job.started.is_some() && spec.time_limit != job.spec.time_limit {
+                (job.time_limit, job.warned) = (spec.time_limit.unwrap_or(job.time_limit), false);
+            }
+            is_renamed = std::mem::replace(&mut job.spec, spec.clone()).name != spec.name;
+        });
+        if is_renamed {
+            self.review_singletons(at, spec.owner.uid);
+        }
     }
 
     fn insert(&mut self, job: Job) {
@@ -148,7 +156,7 @@ impl State {
         }
     }
 
-    fn forget(&mut self, ended_by: Time) {
+    fn forget(&mut self, at: Time, ended_by: Time) {
         while let Some(&(_, id)) = self.index.ended.first().filter(|(ended, _)| *ended <= ended_by) {
             let Some(job) = self.jobs.remove(&id) else { break };
             self.index.enter_job(&job, false);
@@ -159,33 +167,26 @@ impl State {
             self.remember_outcome(&job);
         }
         while let Some(receipt) = self.receipts.pop_front_if(|receipt| receipt.at + Self::RECEIPT_LIFE <= ended_by) {
-            self.index.job_tokens.remove(&(receipt.uid, receipt.token));
+            match self.jobs.get(&receipt.job).filter(|job| job.spec.batch.is_none() && !job.state.is_final()) {
+                Some(_) => self.receipts.push_back(Receipt { at, ..receipt }),
+                None => _ = self.index.job_tokens.remove(&(receipt.uid, receipt.token)),
+            }
         }
     }
 
     fn remember_outcome(&mut self, job: &Job) {
         let family = job.family();
         if job.state != JobState::Completed {
-            self.note_failure(job.id);
+            self.failures.add_job(job.id);
+            job.array.iter().for_each(|part| self.failures.add_tasks(part));
             let worst = self.worst_forgotten.entry(family).or_insert((job.state, job.exit));
             if job.exit > worst.1 {
                 *worst = (job.state, job.exit);
             }
         }
-        if !self.index.arrays.contains_key(&family) && self.worst_forgotten.remove(&family).is_some() {
-            self.note_failure(family);
+        if !self.index.arrays.contains_key(&family) {
+            self.worst_forgotten.remove(&family);
         }
-    }
-
-    fn note_failure(&mut self, id: JobId) {
-        match self.failures.range_mut(..=id).next_back() {
-            Some((_, last)) if last.0 + 1 >= id.0 => *last = id.max(*last),
-            _ => drop(self.failures.insert(id, id)),
-        }
-    }
-
-    pub(super) fn failed_long_ago(&self, id: JobId) -> bool {
-        self.failures.range(..=id).next_back().is_some_and(|(_, last)| *last >= id)
     }
 }
 

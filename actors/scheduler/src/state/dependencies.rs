@@ -2,7 +2,7 @@
 
 use muster_schemas::{
     dependency::{Condition, Dependency, Kind},
-    ids::JobId,
+    ids::{JobId, Uid},
     job::{Job, JobState},
     time::Time,
 };
@@ -30,7 +30,7 @@ impl Progress {
 impl State {
     fn progress(&self, condition: &Condition) -> Progress {
         let id = condition.job;
-        let forgotten = Progress::Ended { failed: self.failed_long_ago(id) || self.worst_forgotten(id).is_some() };
+        let forgotten = Progress::Ended { failed: self.failures.has(id, condition.task) };
         match (self.index.arrays.get(&id), condition.task) {
             (Some(_), Some(task)) => {
                 let holds = |job: &&Job| job.array.as_ref().is_some_and(|part| part.tasks.contains(task));
@@ -89,6 +89,12 @@ impl State {
         for waiting in singletons {
             self.review(at, waiting, |_| false, true);
         }
+    }
+
+    pub(super) fn review_singletons(&mut self, at: Time, owner: Uid) {
+        let waiting: Vec<JobId> =
+            self.index.singletons.iter().copied().filter(|id| self.jobs[id].uid() == owner).collect();
+        waiting.into_iter().for_each(|id| self.review(at, id, |_| false, true));
     }
 
     fn review(&mut self, at: Time, id: JobId, concerns: impl Fn(&Condition) -> bool, singleton_too: bool) {

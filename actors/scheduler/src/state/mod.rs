@@ -2,6 +2,7 @@
 
 mod apply;
 mod dependencies;
+mod failures;
 mod index;
 mod steps;
 
@@ -37,11 +38,10 @@ pub struct State {
     /// Ended steps stay as long as their job, so that a repeated request finds the step it made.
     pub steps: BTreeMap<StepKey, Step>,
     pub blobs: BTreeMap<Digest, Bytes>,
-    /// Recent submissions, oldest first. They outlast short-lived jobs, for the same reason.
+    /// Recent submissions, oldest first. They outlast short-lived jobs, for the same reason, and last as
+    /// long as an allocation, whose client may yet abandon it by its token.
     receipts: VecDeque<Receipt>,
-    /// The jobs that failed and have left memory, as ranges by their first id: a job may depend
-    /// on one that ended long ago.
-    failures: BTreeMap<JobId, JobId>,
+    failures: failures::Failures,
     /// For arrays still in memory, the worst end among the tasks that are not.
     worst_forgotten: BTreeMap<JobId, (JobState, Exit)>,
     #[serde(skip)]

@@ -45,6 +45,7 @@ struct Sink {
     file: File,
     rank: u32,
     is_terminal: bool,
+    enlarged: bool,
     /// How much of the present piece it has taken.
     taken: usize,
 }
@@ -67,6 +68,11 @@ pub struct Stdio {
 
 fn winsize(size: WindowSize) -> Winsize {
     Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 }
+}
+
+/// The system may not allow it.
+fn enlarge(pipe: &File) {
+    let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIECE_BYTES as i32));
 }
 
 fn unwatch(file: &File, tools: &mut Tools) {
@@ -119,7 +125,7 @@ impl Stdio {
         tools.pipes.insert(end.as_raw_fd(), self.key);
         let (file, rank) = (end.into(), task.rank);
         match stream {
-            0 => self.sinks.push(Sink { file, rank, is_terminal: task.terminal.is_some(), taken: 0 }),
+            0 => self.sinks.push(Sink { file, rank, is_terminal: task.terminal.is_some(), enlarged: false, taken: 0 }),
             _ => self.sources.push(Source { file, rank, is_error: stream == 2, ready: false, enlarged: false }),
         }
         Ok(())
@@ -233,8 +239,8 @@ impl Source {
         let result = (&self.file).take(*room as u64).read_to_end(&mut bytes);
         *room -= bytes.len();
         if bytes.len() >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut self.enlarged, true) {
-            // It then refills while a piece is on its way. The system may not allow it.
-            let _ = fcntl(&self.file, FcntlArg::F_SETPIPE_SZ(PIECE_BYTES as i32));
+            // It then refills while a piece is on its way.
+            enlarge(&self.file);
         }
         if !bytes.is_empty() {
             chunks.push(OutputChunk { rank: self.rank, is_error: self.is_error, bytes: bytes.into() });
@@ -253,6 +259,8 @@ impl Sink {
         while self.taken < input.len() {
             match self.file.write(&input[self.taken..]) {
                 Ok(count) => self.taken += count,
+                // A task that never reads holds up the others only once this much is waiting for it.
+                Err(_) if !std::mem::replace(&mut self.enlarged, true) => enlarge(&self.file),
                 Err(error) => return error.kind() == ErrorKind::WouldBlock,
             }
         }

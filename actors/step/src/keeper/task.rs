@@ -117,6 +117,8 @@ impl Task {
     /// as user time. Returns the cgroup's count.
     pub fn close_books(&mut self) -> u64 {
         let counted = self.probe.cgroup.as_ref().and_then(cgroups::cpu_us).unwrap_or(0);
+        // What the task left behind may have been killed for its memory since.
+        self.oom_kills = self.probe.cgroup.as_ref().map_or(0, cgroups::oom_kills).max(self.oom_kills);
         self.usage.cpu_us = self.usage.cpu_us.max(counted);
         counted
     }
