@@ -61,10 +61,32 @@ pub fn connect(directory: &Path, name: &str) -> io::Result<UnixStream> {
     with_short_path(directory, name, |path| UnixStream::connect(path))
 }
 
-/// The caller holds its role's lock, so a socket that is there is a dead one's.
-pub fn listen(directory: &Path, name: &str) -> io::Result<UnixListener> {
-    let _ = std::fs::remove_file(directory.join(name));
-    let listener = with_short_path(directory, name, |path| UnixListener::bind(path))?;
+/// The caller holds its role's lock, so a socket that is there is a dead one's. It is replaced all at once, because
+/// clients take a missing socket for a cluster that was stopped, and do not wait.
+pub fn listen(directory: &Path, name: &str, mode: u32) -> io::Result<UnixListener> {
+    let partial = format!("{name}.new");
+    let _ = std::fs::remove_file(directory.join(&partial));
+    let listener = with_short_path(directory, &partial, |path| UnixListener::bind(path))?;
     listener.set_nonblocking(true)?;
+    std::fs::set_permissions(directory.join(&partial), std::fs::Permissions::from_mode(mode))?;
+    std::fs::rename(directory.join(partial), directory.join(name))?;
     Ok(listener)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_is_never_missing_while_it_is_replaced() {
+        let directory = tempfile::tempdir().unwrap();
+        let replace = || drop(listen(directory.path(), "socket", 0o666).unwrap());
+        replace();
+        std::thread::scope(|scope| {
+            let replacing = scope.spawn(|| (0..2000).for_each(|_| replace()));
+            while !replacing.is_finished() {
+                assert_eq!(directory.path().join("socket").metadata().unwrap().permissions().mode() & 0o777, 0o666);
+            }
+        });
+    }
 }

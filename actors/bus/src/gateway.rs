@@ -1,6 +1,6 @@
 //! The local socket through which users reach the cluster. The kernel says who they are.
 
-use std::{fs::Permissions, os::unix::fs::PermissionsExt, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::{SinkExt, StreamExt};
@@ -30,8 +30,7 @@ pub async fn run(dir: &ClusterDir) -> Result<()> {
     let relay = Relay::start(bus.client, &credential.site, "*", Some(Office { authority, wills })).await?;
     let heir = relay.clone();
     tokio::spawn(async move { heir.adopt_wills().await });
-    let listener = UnixListener::from_std(files::listen(&dir.run(), ClusterDir::GATEWAY_SOCKET)?)?;
-    std::fs::set_permissions(dir.run().join(ClusterDir::GATEWAY_SOCKET), Permissions::from_mode(0o666))?;
+    let listener = UnixListener::from_std(files::listen(&dir.run(), ClusterDir::GATEWAY_SOCKET, 0o666)?)?;
     let owner = Uid(nix::unistd::geteuid().as_raw());
     loop {
         let stream = match listener.accept().await {

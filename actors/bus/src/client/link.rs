@@ -38,7 +38,7 @@ pub(super) struct Link {
 
 /// A short-lived credential with the calling user's rights.
 pub fn fetch_credential(dir: &ClusterDir) -> Result<Credential, CallError> {
-    Link::open(dir, Transport::Gateway)?.credential()
+    Link::open(dir, Transport::Gateway)?.credential(dir)
 }
 
 impl Link {
@@ -47,18 +47,20 @@ impl Link {
         let gateway = files::connect(&dir.run(), ClusterDir::GATEWAY_SOCKET).and_then(Frames::new);
         let mut link = Self { relay: gateway.map_err(not_running)?, direct: None };
         if transport == Transport::Direct {
-            let (relay, child) = spawn_relay(&link.credential()?)
+            let (relay, child) = spawn_relay(&link.credential(dir)?)
                 .map_err(|cause| CallError::Denied(format!("cannot run muster-relay: {cause}")))?;
             link.direct = Some((std::mem::replace(&mut link.relay, relay), child));
         }
         Ok(link)
     }
 
-    fn credential(&mut self) -> Result<Credential, CallError> {
+    fn credential(&mut self, dir: &ClusterDir) -> Result<Credential, CallError> {
         self.send(&FromClient::Credential);
         match self.receive(Some(Instant::now() + Duration::from_secs(10))) {
             Ok(Some(ToClient::Credential(credential))) => Ok(credential),
             Ok(Some(ToClient::Denied(why))) => Err(CallError::Denied(why)),
+            // It died just now, which is no different from having died just before.
+            Err(_) => Err(CallError::NotRunning { dir: dir.clone(), cause: io::ErrorKind::ConnectionRefused.into() }),
             _ => Err(CallError::NoAnswer("gateway".into())),
         }
     }

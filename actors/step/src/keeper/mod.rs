@@ -84,7 +84,7 @@ pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
     files::make_directory(&dir.spool(node), 0o755)?;
     let name = format!("muster-{:.8}-{node}", Digest::of(dir.0.as_os_str().as_bytes()).to_string());
     let cgroups = Cgroups::open(&name, &dir.spool(node).join("cgroups"))?;
-    let listener = files::listen(&dir.private_run(), &socket_name(node))?;
+    let listener = files::listen(&dir.private_run(), &socket_name(node), 0o600)?;
 
     let mut poll = Poll::new()?;
     let registry = poll.registry().try_clone()?;
