@@ -1,8 +1,8 @@
-//! Users, as command lines name them.
+//! Users and groups, as command lines name them.
 
 use anyhow::{Result, anyhow};
 use muster_schemas::ids::Uid;
-use nix::unistd::{self, User};
+use nix::unistd::{self, Group, User};
 
 pub fn me() -> Uid {
     Uid(unistd::geteuid().as_raw())
@@ -19,5 +19,14 @@ pub fn find(text: &str) -> Result<Uid> {
 }
 
 pub fn find_all(list: &str) -> Result<Vec<Uid>> {
+    list.split(',').filter(|name| !name.is_empty()).map(find).collect()
+}
+
+/// By name or by number.
+pub fn find_groups(list: &str) -> Result<Vec<u32>> {
+    let find = |text: &str| {
+        let named = Group::from_name(text).ok().flatten().map(|group| group.gid.as_raw());
+        named.or_else(|| text.parse().ok()).ok_or_else(|| anyhow!("Invalid group id: {text}"))
+    };
     list.split(',').filter(|name| !name.is_empty()).map(find).collect()
 }

@@ -100,3 +100,29 @@ fn json_has_slurms_shapes() {
     assert_eq!(job["steps"][1]["step"]["id"], "1.0");
     assert!(job["steps"][1]["tres"]["requested"]["max"][1]["count"].as_u64().unwrap() > 0);
 }
+
+#[test]
+fn jobs_are_picked_by_size_limit_group_and_running_time() {
+    let cluster = Cluster::start();
+    cluster.ok("sbatch -N2 -n4 -t10 --wrap 'sleep 300'; sbatch -H -N3 -t20 --wrap true; sbatch -W --wrap true");
+    cluster.await_output("squeue -h --running-over=0:01 -o %i", "1");
+    for (options, jobs) in [("--running-under=5 -t all", "1"), ("--running-over=5", ""), ("--notme", "")] {
+        assert_eq!(cluster.ok(&format!("squeue -h {options} -o %i | xargs")), jobs, "{options}");
+    }
+    for (options, jobs) in [
+        ("-i 2", "1"),
+        ("-i 3", ""),
+        ("-i 1-3", "1 3"),
+        ("-I 2-1k", "1"),
+        ("-k 10", "1"),
+        ("-k 11 -K 1:00:00", "2"),
+        ("-K 20", "1 2"),
+        ("-k infinite", "3"),
+        ("--group=$(id -gn)", "1 2 3"),
+        ("-g 54321", ""),
+    ] {
+        assert_eq!(cluster.ok(&format!("sacct -nPX -j 1,2,3 {options} -o JobID | xargs")), jobs, "{options}");
+    }
+    cluster.fails("sacct -g nonesuch", "Invalid group id: nonesuch");
+    cluster.fails("squeue --running-over=soon", "soon");
+}

@@ -10,6 +10,7 @@ mod sbatch;
 mod scancel;
 mod scontrol;
 mod seff;
+mod sieves;
 mod signals;
 mod sinfo;
 mod squeue;

@@ -12,7 +12,7 @@ use muster::{
 use muster_schemas::{
     api::{accounting::QueryJobs, scheduler::Filter},
     ids::{Selector, Uid},
-    text::{size, timestamp::Lean},
+    text::{duration, size, timestamp::Lean},
     time::Time,
 };
 
@@ -23,6 +23,8 @@ use super::{
         layout,
         report::{Presentation, Report},
     },
+    sieves::RecordSieve,
+    submit::grammar,
     values,
 };
 
@@ -37,6 +39,7 @@ const LONG: &str = "JobID,JobIDRaw,JobName,Partition,MaxVMSize,MaxVMSizeNode,Max
 #[derive(Default)]
 pub(super) struct Options {
     query: QueryJobs,
+    sieve: RecordSieve,
     how: Presentation,
     has_states: bool,
     all_users: bool,
@@ -73,6 +76,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.query.until, Time(values::time(v, Lean::Today)?.plus_seconds(1).0 - 1))),
     value("o,format", "fields", "columns, such as JobID,JobName%30").or(&["fields"])
         .does(|o, v| add(&mut o.how.fields, [v.into()])),
+    value("g,gid", "groups", "only jobs that were submitted with these groups").or(&["group"])
+        .does(|o, v| add(&mut o.sieve.groups, users::find_groups(v)?)),
     flag("e,helpformat", "list the names of the columns")
         .does(|o, _| put(&mut o.how.list_fields, true)),
     value("j,jobs", "ids", "only these jobs or steps")
@@ -85,6 +90,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| add(&mut o.how.fields, [LONG.into()])),
     value("name", "names", "only jobs of these names")
         .does(|o, v| add(&mut o.query.filter.names, items(v))),
+    value("I,ncpus", "min[-max]", "only jobs that ran on this many CPUs")
+        .does(|o, v| put(&mut o.sieve.cpus, grammar::node_range(v)?)),
+    value("i,nnodes", "min[-max]", "only jobs that ran on this many nodes")
+        .does(|o, v| put(&mut o.sieve.nodes, grammar::node_range(v)?)),
     flag("noconvert", "show sizes in their first unit")
         .does(|o, _| put(&mut o.how.units, Units::Unconverted)),
     value("N,nodelist", "hosts", "only jobs that ran on these nodes")
@@ -101,6 +110,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.query.since, values::time(v, Lean::Today)?)),
     value("s,state", "states", "only jobs in these states during the window")
         .does(|o, v| { o.has_states = true; add(&mut o.query.filter.states, values::states(v)?) }),
+    value("K,timelimit-max", "time", "only jobs with at most this time limit")
+        .does(|o, v| put(&mut o.sieve.longest_limit, duration::parse_limit(v)?)),
+    value("k,timelimit-min", "time", "only jobs with this time limit; with -K, at least this")
+        .does(|o, v| put(&mut o.sieve.shortest_limit, duration::parse_limit(v)?)),
     flag("T,truncate", "cut start and end times to the window")
         .does(|o, _| put(&mut o.truncate, true)),
     value("u,user", "users", "only these users' jobs").or(&["uid"])
@@ -115,12 +128,12 @@ pub(super) static SACCT: Command<Options> = Command::new(
     "sacct",
     "",
     TABLE,
-    "array x,associations B,batch-script c,completion C,constraints env-vars expand-patterns federation f,file F,flags g,gid \
-     group i,nnodes I,ncpus q,qos R,reason K,timelimit-max k,timelimit-min use-local-uid v,verbose whole-hetjob yaml",
+    "array x,associations B,batch-script c,completion C,constraints env-vars expand-patterns federation f,file F,flags \
+     q,qos R,reason use-local-uid v,verbose whole-hetjob yaml",
 );
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { mut query, how, has_states, all_users, jobs_only, json, truncate, clusters }, operands) =
+    let (Options { mut query, sieve, how, has_states, all_users, jobs_only, json, truncate, clusters }, operands) =
         SACCT.read(arguments)?;
     ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
     if how.list_fields {
@@ -157,7 +170,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     }
     let mut style = Style::new(how.units);
     style.cluster = records.cluster;
-    records.jobs.retain(|_| !is_hopeless);
+    records.jobs.retain(|job| !is_hopeless && sieve.passes(job));
     let runs =
         records.jobs.iter_mut().flat_map(|job| job.steps.iter_mut().map(|step| &mut step.run).chain([&mut job.run]));
     for run in runs.filter(|run| truncate && run.started.is_some()) {

@@ -17,7 +17,8 @@ use muster_schemas::{
     api::scheduler::{Filter, ListJobs},
     ids::Selector,
     job::{ArrayPart, Job, JobState},
-    text::IndexSet,
+    text::{IndexSet, duration},
+    time::Time,
 };
 
 use super::{
@@ -26,12 +27,14 @@ use super::{
         layout::{self, Format, Layout},
         steps::{self, StepRow},
     },
+    sieves::QueueSieve,
     values,
 };
 
 #[derive(Default)]
 pub(super) struct Options {
     filter: Filter,
+    sieve: QueueSieve,
     has_states: bool,
     format: Option<Format>,
     sort: Option<String>,
@@ -85,8 +88,14 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.nodes, values::hosts(v)?)),
     flag("h,noheader", "no header")
         .does(|o, _| put(&mut o.no_header, true)),
+    flag("notme", "only other users' jobs")
+        .does(|o, _| put(&mut o.sieve.not_of, users::me())),
     value("p,partition", "partitions", "only jobs in these partitions").from(&["SQUEUE_PARTITION"])
         .does(|o, v| add(&mut o.filter.partitions, items(v))),
+    value("running-over", "time", "only jobs that have been running this long")
+        .does(|o, v| put(&mut o.sieve.running_over_seconds, duration::parse_seconds(v)?)),
+    value("running-under", "time", "only running jobs that started less than this long ago")
+        .does(|o, v| put(&mut o.sieve.running_under_seconds, duration::parse_seconds(v)?)),
     value("S,sort", "fields", "sort by these letters, such as P,-p").from(&["SQUEUE_SORT"])
         .does(|o, v| put(&mut o.sort, v.to_owned())),
     flag("start", "pending jobs, with their start times where known")
@@ -103,8 +112,8 @@ pub(super) static SQUEUE: Command<Options> = Command::new(
     "squeue",
     "",
     TABLE,
-    "M,clusters expand-patterns federation hide L,licenses notme only-job-state P,priority q,qos R,reservation \
-     running-over running-under sibling v,verbose yaml",
+    "M,clusters expand-patterns federation hide L,licenses only-job-state P,priority q,qos R,reservation \
+     sibling v,verbose yaml",
 );
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
@@ -124,10 +133,12 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
 }
 
 fn print(client: &mut Client, options: &Options) -> Result<()> {
-    let listing = client.call(&ListJobs { filter: options.filter.clone(), with_steps: options.steps })?;
+    let mut listing = client.call(&ListJobs { filter: options.filter.clone(), with_steps: options.steps })?;
     if let ([_], [_]) = (&options.filter.jobs[..], &listing.unknown[..]) {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }
+    let now = Time::now();
+    listing.jobs.0.retain(|job| options.sieve.passes(job, now));
     if options.json {
         anyhow::ensure!(!options.steps, "--json is not supported for steps");
         let style = Style::new(options.units);

@@ -1,0 +1,50 @@
+//! The rarer filters of `squeue` and `sacct`, which the commands apply to what the cluster lists.
+
+use muster_schemas::{
+    accounting::JobRecord,
+    ids::Uid,
+    job::{Job, JobState},
+    request::NodeRange,
+    time::{Time, TimeLimit},
+};
+
+#[derive(Default)]
+pub struct QueueSieve {
+    pub not_of: Option<Uid>,
+    pub running_over_seconds: Option<u64>,
+    pub running_under_seconds: Option<u64>,
+}
+
+impl QueueSieve {
+    pub fn passes(&self, job: &Job, now: Time) -> bool {
+        let running = (job.state == JobState::Running).then(|| job.run_seconds(now));
+        self.not_of != Some(job.uid())
+            && self.running_over_seconds.is_none_or(|bound| running.is_some_and(|seconds| seconds >= bound))
+            && self.running_under_seconds.is_none_or(|bound| running.is_some_and(|seconds| seconds < bound))
+    }
+}
+
+#[derive(Default)]
+pub struct RecordSieve {
+    pub groups: Vec<u32>,
+    pub nodes: Option<NodeRange>,
+    pub cpus: Option<NodeRange>,
+    pub shortest_limit: Option<TimeLimit>,
+    pub longest_limit: Option<TimeLimit>,
+}
+
+impl RecordSieve {
+    pub fn passes(&self, job: &JobRecord) -> bool {
+        let within = |range: &Option<NodeRange>, count: u64| {
+            range.as_ref().is_none_or(|range| (range.min.into()..=range.max.into()).contains(&count))
+        };
+        // A shortest limit alone asks for exactly that limit.
+        let longest = self.longest_limit.or(self.shortest_limit);
+        let limit = job.time_limit.unwrap_or_default();
+        (self.groups.is_empty() || self.groups.contains(&job.gid))
+            && within(&self.nodes, job.run.nodes.into())
+            && within(&self.cpus, job.run.cpus)
+            && self.shortest_limit.is_none_or(|shortest| limit >= shortest)
+            && longest.is_none_or(|longest| limit <= longest)
+    }
+}
