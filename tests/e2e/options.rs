@@ -126,3 +126,19 @@ fn jobs_are_picked_by_size_limit_group_and_running_time() {
     cluster.fails("sacct -g nonesuch", "Invalid group id: nonesuch");
     cluster.fails("squeue --running-over=soon", "soon");
 }
+
+#[test]
+fn yaml_holds_what_json_does_and_text_stays_text() {
+    let cluster = Cluster::start();
+    cluster.ok("sbatch -W --wrap 'srun true'; for name in no 1:30 '007' '- a: #b' \"it's\" null; do sbatch -H -J \"$name\" --wrap true; done");
+    let to_json = "/usr/bin/python3 -c 'import json, sys, yaml; json.dump(yaml.safe_load(sys.stdin), sys.stdout)'";
+    let records = |script: &str| serde_json::from_str::<Value>(&cluster.ok(script)).unwrap()["jobs"].take();
+    for command in ["squeue", "squeue -n none", "sacct -j 1", "scontrol show job 2"] {
+        assert_eq!(
+            records(&format!("{command} --yaml | {to_json}")),
+            records(&format!("{command} --json")),
+            "{command}"
+        );
+    }
+    assert_eq!(records(&format!("squeue --yaml | {to_json}"))[1]["name"], "1:30");
+}

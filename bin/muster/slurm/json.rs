@@ -1,4 +1,4 @@
-//! `--json`, in the shapes of Slurm's data_parser v0.0.45. A key for which Muster has nothing is left out.
+//! `--json` and `--yaml`, in the shapes of Slurm's data_parser v0.0.45. A key for which Muster has nothing is left out.
 
 use std::io::{BufWriter, Write};
 
@@ -20,8 +20,18 @@ use serde_json::{Value, json};
 
 use super::fields::{Style, jobs, nodes};
 
+#[derive(Clone, Copy)]
+pub enum Notation {
+    Json,
+    Yaml,
+}
+
+fn yaml(value: Value) -> Result<String> {
+    Ok(serde_saphyr::to_string_with_options(&value, serde_saphyr::ser_options! { quote_all: true })?)
+}
+
 /// Writes the records one at a time, so that a long list is never all in memory as JSON.
-pub fn print(key: &str, records: impl Iterator<Item = Value>) -> Result<u8> {
+pub fn print(notation: Notation, key: &str, records: impl Iterator<Item = Value>) -> Result<u8> {
     let version: Vec<&str> = SLURM_VERSION.split('.').collect();
     let meta = json!({
         "plugin": {"data_parser": "data_parser/v0.0.45", "accounting_storage": "accounting_storage/slurmdbd"},
@@ -34,11 +44,23 @@ pub fn print(key: &str, records: impl Iterator<Item = Value>) -> Result<u8> {
         },
     });
     let mut out = BufWriter::new(std::io::stdout().lock());
-    write!(out, "{{\n  \"{key}\": [")?;
-    for (place, record) in records.enumerate() {
-        write!(out, "{}\n    {record}", if place > 0 { "," } else { "" })?;
+    match notation {
+        Notation::Json => {
+            write!(out, "{{\n  \"{key}\": [")?;
+            for (place, record) in records.enumerate() {
+                write!(out, "{}\n    {record}", if place > 0 { "," } else { "" })?;
+            }
+            writeln!(out, "\n  ],\n  \"meta\": {meta},\n  \"errors\": [],\n  \"warnings\": []\n}}")?;
+        }
+        Notation::Yaml => {
+            let mut records = records.peekable();
+            writeln!(out, "{key}:{}", if records.peek().is_none() { " []" } else { "" })?;
+            for record in records {
+                write!(out, "{}", yaml(Value::Array(vec![record]))?)?;
+            }
+            write!(out, "{}", yaml(json!({"meta": meta, "errors": [], "warnings": []}))?)?;
+        }
     }
-    writeln!(out, "\n  ],\n  \"meta\": {meta},\n  \"errors\": [],\n  \"warnings\": []\n}}")?;
     Ok(out.flush().map(|()| 0)?)
 }
 

@@ -23,6 +23,7 @@ use super::{
         layout,
         report::{Presentation, Report},
     },
+    json::Notation,
     sieves::RecordSieve,
     submit::grammar,
     values,
@@ -44,7 +45,7 @@ pub(super) struct Options {
     has_states: bool,
     all_users: bool,
     jobs_only: bool,
-    json: bool,
+    notation: Option<Notation>,
     truncate: bool,
     clusters: Vec<String>,
 }
@@ -83,7 +84,7 @@ const TABLE: &[Opt<Options>] = &[
     value("j,jobs", "ids", "only these jobs or steps")
         .does(|o, v| add(&mut o.query.filter.jobs, Selector::parse_list(v).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| verbatim(1, format!("sacct: fatal: Bad job/step specified: {v}")))?)),
     flag("json", "print the records as JSON")
-        .does(|o, _| put(&mut o.json, true)),
+        .does(|o, _| put(&mut o.notation, Notation::Json)),
     flag("local", "only this cluster, as always")
         .does(|_, _| Ok(())),
     flag("l,long", "many columns")
@@ -122,6 +123,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.how.units, unit(v)?)),
     value("W,wckeys", "keys", "only jobs with these wckeys")
         .does(|o, v| add(&mut o.query.filter.wckeys, items(v))),
+    flag("yaml", "print the records as YAML")
+        .does(|o, _| put(&mut o.notation, Notation::Yaml)),
 ];
 
 pub(super) static SACCT: Command<Options> = Command::new(
@@ -129,11 +132,11 @@ pub(super) static SACCT: Command<Options> = Command::new(
     "",
     TABLE,
     "array x,associations B,batch-script c,completion C,constraints env-vars expand-patterns federation f,file F,flags \
-     q,qos R,reason use-local-uid v,verbose whole-hetjob yaml",
+     q,qos R,reason use-local-uid v,verbose whole-hetjob",
 );
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { mut query, sieve, how, has_states, all_users, jobs_only, json, truncate, clusters }, operands) =
+    let (Options { mut query, sieve, how, has_states, all_users, jobs_only, notation, truncate, clusters }, operands) =
         SACCT.read(arguments)?;
     ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
     if how.list_fields {
@@ -159,7 +162,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if let Some((since, until)) = query.since.zip(query.until) {
         ensure!(since <= until, "the start of the window (-S, midnight by default) is after its end (-E)");
     }
-    let needs_usage = json || report.needs_usage();
+    let needs_usage = notation.is_some() || report.needs_usage();
     // A job's own CPU time is the sum of its steps'.
     (query.with_steps, query.with_usage) = (!jobs_only || needs_usage, needs_usage);
 
@@ -177,8 +180,9 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         let cut = |time: Time| time.min(query.until.unwrap_or(style.now)).max(query.since.unwrap_or_default());
         (run.started, run.ended) = (run.started.map(cut), Some(cut(run.ended.unwrap_or(style.now))));
     }
-    if json {
+    if let Some(notation) = notation {
         return super::json::print(
+            notation,
             "jobs",
             records.jobs.iter().map(|job| super::json::accounted(job, !jobs_only, &style)),
         );

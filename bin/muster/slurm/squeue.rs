@@ -27,6 +27,7 @@ use super::{
         layout::{self, Format, Layout},
         steps::{self, StepRow},
     },
+    json::Notation,
     sieves::QueueSieve,
     values,
 };
@@ -38,7 +39,7 @@ pub(super) struct Options {
     has_states: bool,
     format: Option<Format>,
     sort: Option<String>,
-    json: bool,
+    notation: Option<Notation>,
     long: bool,
     start: bool,
     steps: bool,
@@ -73,7 +74,7 @@ const TABLE: &[Opt<Options>] = &[
     optional("j,jobs", "ids", "only these jobs")
         .does(add_jobs),
     flag("json", "print the jobs as JSON")
-        .does(|o, _| put(&mut o.json, true)),
+        .does(|o, _| put(&mut o.notation, Notation::Json)),
     flag("local", "only this cluster, as always")
         .does(|_, _| Ok(())),
     flag("l,long", "more columns")
@@ -106,6 +107,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| { o.steps = true; add_jobs(o, v) }),
     value("u,user", "users", "only these users' jobs").or(&["users"]).from(&["SQUEUE_USERS"])
         .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
+    flag("yaml", "print the jobs as YAML")
+        .does(|o, _| put(&mut o.notation, Notation::Yaml)),
 ];
 
 pub(super) static SQUEUE: Command<Options> = Command::new(
@@ -113,7 +116,7 @@ pub(super) static SQUEUE: Command<Options> = Command::new(
     "",
     TABLE,
     "M,clusters expand-patterns federation hide L,licenses only-job-state P,priority q,qos R,reservation \
-     sibling v,verbose yaml",
+     sibling v,verbose",
 );
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
@@ -139,10 +142,11 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
     }
     let now = Time::now();
     listing.jobs.0.retain(|job| options.sieve.passes(job, now));
-    if options.json {
-        anyhow::ensure!(!options.steps, "--json is not supported for steps");
+    if let Some(notation) = options.notation {
+        anyhow::ensure!(!options.steps, "--json and --yaml are not supported for steps");
         let style = Style::new(options.units);
-        return super::json::print("jobs", listing.jobs.0.iter().map(|job| super::json::job(job, &style))).map(drop);
+        return super::json::print(notation, "jobs", listing.jobs.0.iter().map(|job| super::json::job(job, &style)))
+            .map(drop);
     }
     let default = match options {
         Options { steps: true, .. } => "%.15i %.8j %.9P %.8u %.9M %N",

@@ -23,22 +23,25 @@ use muster_schemas::{
     ids::Selector,
 };
 
+use super::json::Notation;
+
 #[derive(Default)]
 pub(super) struct Options {
     one_line: bool,
     details: bool,
     quiet: bool,
-    json: bool,
+    notation: Option<Notation>,
 }
 
 const TABLE: &[Opt<Options>] = &[
     flag("a,all", "all partitions, as always").does(|_, _| Ok(())),
     flag("d,details", "show the CPUs that a job has on each node").does(|o, _| put(&mut o.details, true)),
     flag("F,future", "future nodes too, of which there are none").does(|_, _| Ok(())),
-    flag("json", "print jobs or nodes as JSON").does(|o, _| put(&mut o.json, true)),
+    flag("json", "print jobs or nodes as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
     flag("local", "only this cluster, as always").does(|_, _| Ok(())),
     flag("o,oneliner", "print each record on one line").does(|o, _| put(&mut o.one_line, true)),
     flag("Q,quiet", "print no informational messages").does(|o, _| put(&mut o.quiet, true)),
+    flag("yaml", "print jobs or nodes as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
 ];
 
 pub(super) static SCONTROL: Command<Options> = Command::new(
@@ -54,7 +57,7 @@ pub(super) static SCONTROL: Command<Options> = Command::new(
   create|update|delete PartitionName=NAME [KEY=VALUE..., as in slurm.conf]
   write batch_script JOB [FILE|-]",
     TABLE,
-    "M,clusters federation hide sibling u,uid v,verbose yaml",
+    "M,clusters federation hide sibling u,uid v,verbose",
 );
 
 pub(super) const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent listjobs listpids liststeps notify \

@@ -42,17 +42,18 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
     anyhow::ensure!(rest.len() <= 1, "too many arguments for keyword:show");
     let style = Style::new(Units::Fitting);
     let (records, if_none) = match keyword(entity, ENTITIES) {
-        Some("jobs" | "jobid") if options.json => {
-            return json::print("jobs", list(name, false)?.0.jobs.0.iter().map(|job| json::job(job, &style)));
+        Some("jobs" | "jobid") if let Some(notation) = options.notation => {
+            return json::print(notation, "jobs", list(name, false)?.0.jobs.0.iter().map(|job| json::job(job, &style)));
         }
-        Some("nodes" | "nodename") if options.json => {
+        Some("nodes" | "nodename") if let Some(notation) = options.notation => {
             let cluster = named_nodes(name)?;
             return json::print(
+                notation,
                 "nodes",
                 cluster.nodes.iter().map(|node| json::node(node, &cluster.partitions, &style)),
             );
         }
-        Some(other) if options.json => bail!("--json is not supported for {other}"),
+        Some(other) if options.notation.is_some() => bail!("--json and --yaml are not supported for {other}"),
         Some("jobs" | "jobid") => (jobs(name, options, &style)?, "No jobs in the system"),
         Some("steps") => (steps(name, &style)?, "No steps in the system"),
         Some("nodes" | "nodename") => (nodes(name, &style)?, "No nodes in the system"),
