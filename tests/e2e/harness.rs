@@ -208,7 +208,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         let logs = self.run("tail -n 15 cluster/log/{scheduler,accounting,gateway,node-*,keeper-*}.log").out;
-        self.run("scancel -s KILL -u $(id -u); muster down cluster --cancel");
+        self.run("scancel -s KILL -u $(id -u) || true; muster down cluster --cancel");
         match std::thread::panicking() {
             true => eprintln!("{logs}"),
             false => assert!(!logs.contains("panicked"), "{logs}"),

@@ -126,7 +126,7 @@ fn a_damaged_or_missing_journal_stops_start_up() {
     bytes[place] ^= 1;
     std::fs::write(cluster.path(&block), bytes).unwrap();
     cluster.fails("muster up cluster", "the journal is damaged");
-    assert!(cluster.pids("scheduler").is_empty());
+    assert!(cluster.pids("scheduler").is_empty() && cluster.pids("keeper").is_empty());
     cluster.fails("rm -r cluster/state/journal; muster up cluster", "the journal is gone");
 }
 

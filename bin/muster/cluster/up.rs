@@ -37,8 +37,9 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes) -> Result<()> {
     let _turn = take_turn(dir)?;
     let revision = configure::revise(dir, wishes)?;
     let (config, site) = (&revision.config, &revision.config.settings.cluster_name);
-    let was_running =
-        roles::known(dir)?.iter().any(|role| !matches!(role, Role::Keeper(_)) && roles::holder(dir, role).is_some());
+    let mut found_running = roles::known(dir)?;
+    found_running.retain(|role| roles::holder(dir, role).is_some());
+    let was_running = found_running.iter().any(|role| !matches!(role, Role::Keeper(_)));
     if was_running {
         ensure!(Endpoint::load(dir)?.site == *site, "ClusterName can change only while the cluster is down");
     } else {
@@ -50,7 +51,10 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes) -> Result<()> {
     if let Err(problem) = start(dir, config) {
         revision.before.iter().filter(|_| revision.after.is_some()).try_for_each(|before| write_config(dir, before))?;
         if !was_running {
-            down::stop_daemons(dir, |role| !matches!(role, Role::Keeper(_)))?;
+            // A keeper may hold tasks or their results, unless it is new and no scheduler came up to give it any.
+            let scheduler_failed = dir.failure_mark(&Role::Scheduler).exists();
+            let is_unused = |keeper: &Role| scheduler_failed && !found_running.contains(keeper);
+            down::stop_daemons(dir, |role| !matches!(role, Role::Keeper(_)) || is_unused(role))?;
         }
         return Err(problem);
     }
