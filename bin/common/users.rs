@@ -4,6 +4,8 @@ use anyhow::{Result, anyhow};
 use muster_schemas::ids::Uid;
 use nix::unistd::{self, Group, User};
 
+use crate::options::items;
+
 pub fn me() -> Uid {
     Uid(unistd::geteuid().as_raw())
 }
@@ -19,7 +21,7 @@ pub fn find(text: &str) -> Result<Uid> {
 }
 
 pub fn find_all(list: &str) -> Result<Vec<Uid>> {
-    list.split(',').filter(|name| !name.is_empty()).map(find).collect()
+    items(list).map(|name| find(&name)).collect()
 }
 
 /// By name or by number.
@@ -28,5 +30,5 @@ pub fn find_groups(list: &str) -> Result<Vec<u32>> {
         let named = Group::from_name(text).ok().flatten().map(|group| group.gid.as_raw());
         named.or_else(|| text.parse().ok()).ok_or_else(|| anyhow!("Invalid group id: {text}"))
     };
-    list.split(',').filter(|name| !name.is_empty()).map(find).collect()
+    items(list).map(|name| find(&name)).collect()
 }

@@ -125,7 +125,7 @@ impl Options {
                 [Condition::of(node), Condition::of_load(node)].map(|condition| Condition::NAMES[condition as usize]);
             match state.as_str() {
                 "all" => true,
-                "drain" => matches!(Condition::of(node), Condition::Drained | Condition::Draining),
+                "drain" => nodes::is_set_to_drain(node),
                 "no_respond" => !node.status.responding,
                 "alloc" | "allocated" => node.allocated.cpus > 0,
                 _ => names.iter().any(|(long, short)| long == state || short == state),

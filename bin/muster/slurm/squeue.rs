@@ -18,7 +18,6 @@ use muster_schemas::{
     ids::Selector,
     job::{ArrayPart, Job, JobState},
     text::{IndexSet, duration},
-    time::Time,
 };
 
 use super::{
@@ -140,11 +139,10 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
     if let ([_], [_]) = (&options.filter.jobs[..], &listing.unknown[..]) {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }
-    let now = Time::now();
-    listing.jobs.0.retain(|job| options.sieve.passes(job, now));
+    let style = Style::new(options.units);
+    listing.jobs.0.retain(|job| options.sieve.passes(job, style.now));
     if let Some(notation) = options.notation {
         anyhow::ensure!(!options.steps, "--json and --yaml are not supported for steps");
-        let style = Style::new(options.units);
         return super::json::print(notation, "jobs", listing.jobs.0.iter().map(|job| super::json::job(job, &style)))
             .map(drop);
     }
@@ -155,7 +153,7 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
         _ => "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R",
     };
     let format = options.format.clone().unwrap_or(Format::Letters(default.into()));
-    let (style, with_header) = (Style::new(options.units), !options.no_header);
+    let with_header = !options.no_header;
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     if with_header && (options.long || options.interval.is_some()) {
         writeln!(out, "{}", style.today_in_words())?;

@@ -125,7 +125,7 @@ pub static KEYS: &[Key] = &[
             settings.mail_domain = Some(text.into());
             subjects::is_valid_name(text).then_some(()).ok_or_else(|| Invalid::new("domain", text))
         },
-        |settings| Some(settings.mail_domain.clone().unwrap_or("(null)".into())),
+        |settings| Some(settings.mail_domain.clone().unwrap_or(NULL.into())),
     ),
     setting(
         "MailProg",

@@ -54,13 +54,14 @@ impl Core {
         self.complete(&mut spec)?;
         self.check_access(&mut spec, groups)?;
         check_mail(&spec)?;
-        if spec.latest_start().is_some_and(|latest| latest < begin.unwrap_or(self.now).max(self.now)) {
+        let earliest = begin.unwrap_or(self.now).max(self.now);
+        if spec.latest_start().is_some_and(|latest| latest < earliest) {
             return Err(Refusal::Deadline);
         }
         let corresponding = corresponding_tasks(&spec, &dependency)?;
         let excess = self.check_partitions(&spec)?;
         if test_only {
-            let estimate = policy::estimate(&self.state, &spec, begin.unwrap_or(self.now).max(self.now));
+            let estimate = policy::estimate(&self.state, &spec, earliest);
             let estimate = estimate
                 .ok_or_else(|| Refusal::PartitionLimit(excess.unwrap_or("its nodes are down or drained".into())))?;
             return Ok(Submitted { job: self.state.next_job(), warnings: Vec::new(), estimate: Some(estimate) });

@@ -56,10 +56,10 @@ impl Condition {
     }
 
     pub fn of(node: &NodeView) -> Self {
-        match (node.status.drain.as_ref().filter(|drain| !drain.is_down), node.allocated.cpus) {
-            (Some(_), 0) => Self::Drained,
-            (Some(_), _) => Self::Draining,
-            (None, _) => Self::of_load(node),
+        match (is_set_to_drain(node), node.allocated.cpus) {
+            (true, 0) => Self::Drained,
+            (true, _) => Self::Draining,
+            (false, _) => Self::of_load(node),
         }
     }
 
@@ -70,10 +70,7 @@ impl Condition {
 
 /// `IDLE+DRAIN`
 pub fn complete_state(node: &NodeView) -> String {
-    let flags = [
-        (matches!(Condition::of(node), Condition::Drained | Condition::Draining), "DRAIN"),
-        (!node.status.responding, "NOT_RESPONDING"),
-    ];
+    let flags = [(is_set_to_drain(node), "DRAIN"), (!node.status.responding, "NOT_RESPONDING")];
     [Condition::of_load(node).name()]
         .into_iter()
         .chain(flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1))
@@ -148,6 +145,10 @@ impl Group {
     fn host(&self) -> String {
         self.first(|node| node.status.inventory.as_ref().map_or("localhost".into(), |inventory| inventory.host.clone()))
     }
+}
+
+pub fn is_set_to_drain(node: &NodeView) -> bool {
+    node.status.drain.as_ref().is_some_and(|drain| !drain.is_down)
 }
 
 pub fn groups(partition: &PartitionConfig, if_any: &str) -> String {
