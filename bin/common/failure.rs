@@ -23,21 +23,33 @@ macro_rules! say {
     }};
 }
 
-pub fn exit_code(command: &str, result: anyhow::Result<u8>) -> ExitCode {
-    const BROKEN_PIPE: u8 = 141;
-    ExitCode::from(result.unwrap_or_else(|problem| {
-        match (problem.downcast_ref(), problem.downcast_ref::<io::Error>()) {
-            (Some(Verbatim { text, code }), _) => {
-                text.lines().for_each(|line| say!("{line}"));
-                *code
-            }
-            (_, Some(error)) if error.kind() == io::ErrorKind::BrokenPipe => BROKEN_PIPE,
-            _ => {
-                muster_schemas::text::without_error_numbers(&format!("{problem:#}"))
-                    .lines()
-                    .for_each(|line| say!("{command}: error: {line}"));
-                1
-            }
+const BROKEN_PIPE: u8 = 141;
+/// Stands for the code of a command that gave up because of `--immediate`.
+pub const IMMEDIATE: u8 = 254;
+
+/// Says what went wrong, and returns the exit code for it.
+pub fn report(command: &str, problem: &anyhow::Error) -> u8 {
+    match (problem.downcast_ref(), problem.downcast_ref::<io::Error>()) {
+        (Some(Verbatim { text, code }), _) => {
+            text.lines().for_each(|line| say!("{line}"));
+            *code
         }
+        (_, Some(error)) if error.kind() == io::ErrorKind::BrokenPipe => BROKEN_PIPE,
+        _ => {
+            let text = muster_schemas::text::without_error_numbers(&format!("{problem:#}"));
+            text.lines().for_each(|line| say!("{command}: error: {line}"));
+            1
+        }
+    }
+}
+
+pub fn exit_code(command: &str, result: anyhow::Result<u8>) -> ExitCode {
+    let chosen = |variable| std::env::var(variable).ok()?.parse().ok();
+    ExitCode::from(result.unwrap_or_else(|problem| match report(command, &problem) {
+        IMMEDIATE => chosen("SLURM_EXIT_IMMEDIATE").unwrap_or(1),
+        code @ (1 | 255) if ["sbatch", "srun", "salloc"].contains(&command) => {
+            chosen("SLURM_EXIT_ERROR").unwrap_or(code)
+        }
+        code => code,
     }))
 }

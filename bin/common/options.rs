@@ -82,6 +82,11 @@ pub fn add<V>(list: &mut Vec<V>, more: impl IntoIterator<Item = V>) -> Result<()
     Ok(())
 }
 
+/// The setter of an option that tunes a part of Slurm that Muster does not have, or asks for what it always does.
+pub fn hint<T>(_: &mut T, _: &str) -> Result<()> {
+    Ok(())
+}
+
 /// The items of a comma-separated list.
 pub fn items(list: &str) -> impl Iterator<Item = String> {
     list.split(',').filter(|item| !item.is_empty()).map(String::from)
@@ -149,6 +154,10 @@ pub struct Command<T: 'static> {
     pub usage_code: u8,
 }
 
+fn is_off(value: &str) -> bool {
+    ["0", "no", "false"].iter().any(|off| off.eq_ignore_ascii_case(value))
+}
+
 const OPERANDS: &str = "operands";
 
 impl<T> Command<T> {
@@ -171,24 +180,25 @@ impl<T> Command<T> {
     }
 
     fn is_own_variable(&self, name: &str) -> bool {
-        name.starts_with('*') || name.replace("SRUN_", "SLURM_").starts_with(self.prefix)
+        name.starts_with('*') || name == "SLURM_HINT" || name.replace("SRUN_", "SLURM_").starts_with(self.prefix)
     }
 
-    /// For a table that several commands share: applies the input variables, except those that `skip` names.
-    pub fn read_variables(&self, options: &mut T, skip: impl Fn(&str) -> bool) -> Result<()> {
-        let is_relevant = |name: &str| name.starts_with(self.prefix) || name.starts_with("SRUN_");
+    /// For a table that several commands share: applies the input variables. `source` says where the value of each is, if anywhere.
+    pub fn read_variables(&self, options: &mut T, source: impl Fn(String) -> Option<String>) -> Result<()> {
+        let is_relevant =
+            |name: &str| name.starts_with(self.prefix) || name.starts_with("SRUN_") || name == "SLURM_HINT";
         let set: Vec<(String, OsString)> = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok().filter(|name| is_relevant(name))?, value)))
             .collect();
         for row in self.rows().filter(|_| !set.is_empty()) {
             let found = self
                 .variable_names(row)
-                .filter(|name| !skip(name))
+                .filter_map(&source)
                 .find_map(|name| set.iter().find(|(known, _)| *known == name));
             let Some((name, value)) = found.map(|(name, value)| (name, value.to_string_lossy())) else { continue };
-            let is_off = ["0", "no", "false"].contains(&&*value.to_ascii_lowercase());
+
             match row.takes {
-                Takes::Nothing if is_off => {}
+                Takes::Nothing if is_off(&value) => {}
                 Takes::Value(_) if value.is_empty() => {}
                 _ => self.apply(row, options, &value, Some(name))?,
             }
@@ -220,6 +230,7 @@ impl<T> Command<T> {
                 .variables
                 .iter()
                 .find_map(|name| Some((name, std::env::var(name).ok().filter(|value| !value.is_empty())?)));
+            let value = value.filter(|(_, value)| row.takes != Takes::Nothing || !is_off(value));
             value.into_iter().try_for_each(|(name, value)| self.apply(row, &mut options, &value, Some(name)))?;
         }
         self.apply_all(&mut options, &given)?;
@@ -387,6 +398,12 @@ impl<T> Command<T> {
 
 /// Options that have been recognised, and not yet applied.
 pub struct Given<T: 'static>(Vec<(&'static Opt<T>, String)>);
+
+impl<T> Default for Given<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
 
 impl<T> Given<T> {
     pub fn has(&self, long: &str) -> bool {

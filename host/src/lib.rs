@@ -2,6 +2,7 @@
 
 pub mod cgroups;
 pub mod config;
+pub mod errands;
 pub mod files;
 pub mod machine;
 pub mod processes;

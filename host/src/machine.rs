@@ -26,9 +26,13 @@ pub fn memory_mb() -> Result<(u64, u64)> {
     Ok((memory.mem_total / MIB, memory.mem_available.unwrap_or(memory.mem_free) / MIB))
 }
 
+pub fn own_uid() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
 /// Whether this user listens on the TCP port, and no other user has accepted a connection on it.
 pub fn is_own_port(port: u16) -> bool {
-    let me = nix::unistd::geteuid().as_raw();
+    let me = own_uid();
     let sockets = procfs::net::tcp().unwrap_or_default();
     // One that has not been accepted yet belongs to nobody, and has no inode.
     let mut owned = sockets.iter().filter(|socket| socket.local_address.port() == port && socket.inode != 0);

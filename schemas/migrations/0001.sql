@@ -22,6 +22,8 @@ CREATE TABLE ended_jobs (
     cpus UBIGINT NOT NULL,
     memory_mb UBIGINT NOT NULL,
     submit_line VARCHAR NOT NULL,
+    suspended_since BIGINT,
+    suspended_us UBIGINT NOT NULL,
     uid UINTEGER NOT NULL,
     gid UINTEGER NOT NULL,
     user_name VARCHAR NOT NULL,
@@ -40,6 +42,9 @@ CREATE TABLE ended_jobs (
     requested_memory_mb UBIGINT NOT NULL,
     constraints VARCHAR NOT NULL,
     comment VARCHAR NOT NULL,
+    admin_comment VARCHAR NOT NULL,
+    extra VARCHAR NOT NULL,
+    exclusive VARCHAR NOT NULL,
     launch_error VARCHAR NOT NULL,
     wckey VARCHAR NOT NULL,
     work_dir VARCHAR NOT NULL,
@@ -68,6 +73,8 @@ CREATE TABLE ended_steps (
     cpus UBIGINT NOT NULL,
     memory_mb UBIGINT NOT NULL,
     submit_line VARCHAR NOT NULL,
+    suspended_since BIGINT,
+    suspended_us UBIGINT NOT NULL,
     -- The tasks that the figures below cover. With none, they are all zero.
     measured_tasks UINTEGER NOT NULL,
     system_us UBIGINT NOT NULL,
@@ -108,3 +115,6 @@ CREATE TABLE history (
     read_bytes UBIGINT NOT NULL,
     written_bytes UBIGINT NOT NULL
 );
+
+-- Scripts (kind 0) and environments (1), where AccountingStoreFlags asks for them.
+CREATE TABLE texts (id UBIGINT NOT NULL, uid UINTEGER NOT NULL, kind UTINYINT NOT NULL, bytes BLOB NOT NULL);

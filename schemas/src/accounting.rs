@@ -7,7 +7,7 @@ use crate::{
     job::{Exit, Job, JobState},
     request::{self, Share},
     step::{Step, Stream},
-    time::{Time, TimeLimit},
+    time::{Pauses, Time, TimeLimit},
     usage::{Metric, StepUsage},
 };
 
@@ -30,11 +30,12 @@ pub struct Run {
     pub cpus: u64,
     pub memory_mb: u64,
     pub submit_line: String,
+    pub pauses: Pauses,
 }
 
 impl Run {
     pub fn elapsed_seconds(&self, now: Time) -> u64 {
-        self.started.map_or(0, |start| self.ended.unwrap_or(now).seconds_since(start))
+        self.pauses.seconds_run(self.started, self.ended.unwrap_or(now))
     }
 }
 
@@ -44,9 +45,9 @@ impl Run {
 pub struct JobRecord {
     pub id: JobId,
     pub attempt: u32,
-    /// The id of its array, or else its own.
+    /// The id of its array or heterogeneous job, or else its own.
     pub family: JobId,
-    /// `7_3` for a task of an array; otherwise empty.
+    /// `7_3` for a task of an array, `7+1` for a component; otherwise empty.
     pub array_id: String,
     pub run: Run,
     pub uid: Uid,
@@ -66,6 +67,10 @@ pub struct JobRecord {
     pub requested_memory_mb: u64,
     pub constraints: String,
     pub comment: String,
+    pub admin_comment: String,
+    pub extra: String,
+    /// As `sacct` words it: `NO`, `NODE` or `USER`.
+    pub exclusive: String,
     /// Why its script could not be started.
     pub launch_error: String,
     pub wckey: String,
@@ -122,8 +127,8 @@ impl JobRecord {
         Self {
             id: job.id,
             attempt: job.attempt,
-            family: job.family(),
-            array_id: job.array.as_ref().map(|_| job.display_id()).unwrap_or_default(),
+            family: job.family().min(job.leader()),
+            array_id: if job.array.is_some() || spec.component.is_some() { job.display_id() } else { String::new() },
             run: Run {
                 name: spec.name.clone(),
                 // Like Slurm's, the record shows how a job ends while its processes are still going.
@@ -137,6 +142,7 @@ impl JobRecord {
                 started: job.started,
                 ended: job.ended,
                 submit_line: spec.submit_line.clone(),
+                pauses: job.pauses,
                 ..run_on(&job.shares)
             },
             uid: spec.owner.uid,
@@ -153,8 +159,11 @@ impl JobRecord {
             requested_nodes: spec.request.min_nodes(),
             requested_cpus: requested.cpus,
             requested_memory_mb: requested.memory_mb,
-            constraints: spec.request.constraint(),
+            constraints: spec.request.constraint.text.clone(),
             comment: spec.comment.clone(),
+            admin_comment: spec.admin_comment.clone(),
+            extra: spec.extra.clone(),
+            exclusive: spec.request.exclusiveness().into(),
             launch_error: job.launch_error.clone().unwrap_or_default(),
             wckey: spec.wckey.clone(),
             work_dir: spec.work_dir.clone(),
@@ -185,10 +194,27 @@ impl StepRecord {
                 started: Some(step.started),
                 ended: step.ended,
                 submit_line: step.spec.submit_line.clone(),
+                pauses: step.pauses,
                 ..run_on(&step.shares)
             },
             tasks: request::task_count(&step.shares),
             usage: step.usage.as_deref().map(|usage| Box::new(LocatedUsage::new(usage.clone(), step))),
         }
     }
+}
+
+/// What of a submission accounting keeps if `AccountingStoreFlags` asks for it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kept {
+    Script,
+    /// `NAME=value` entries, each ended by a NUL byte.
+    Environment,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KeptText {
+    pub job: JobId,
+    pub owner: Uid,
+    pub kind: Kept,
+    pub bytes: bytes::Bytes,
 }

@@ -83,7 +83,7 @@ impl FromStr for Dependency {
                 kind = *named;
             } else {
                 let (target, delay) = word.split_once('+').unwrap_or((word, "0"));
-                let Ok(Selector { job, tasks, step: None }) = target.parse() else {
+                let Ok(Selector { job, tasks, step: None, .. }) = target.parse() else {
                     return Err(Invalid::new("or unsupported dependency", word));
                 };
                 let delay_minutes = digits(delay).ok_or_else(invalid)?;

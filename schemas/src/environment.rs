@@ -1,11 +1,13 @@
 //! The variables by which a job's processes learn where they are.
 
+use std::borrow::Cow;
+
 use itertools::Itertools;
 
 use crate::{
     directory::{self, ClusterDir},
-    ids::StepId,
-    job::Job,
+    ids::{StepId, sluid},
+    job::{Exit, Job},
     request::{self, Share},
     step::Step,
     text::repeats,
@@ -14,9 +16,21 @@ use crate::{
 /// What an unlimited job is told about its end.
 const YEAR_SECONDS: u64 = 365 * 86_400;
 
+/// In a heterogeneous job, this and an offset follow the name of each component's variables.
+pub const HET_GROUP: &str = "_HET_GROUP_";
+
 /// Variables that describe one job. A job submitted from inside another must not inherit them.
-const JOB_PREFIXES: [&str; 5] = ["SLURM_JOB_", "SLURM_ARRAY_", "SLURM_MEM_PER_", "SLURM_NTASKS", "SLURM_STEP"];
-const JOB_NAMES: [&str; 16] = [
+const JOB_PREFIXES: [&str; 7] = [
+    "SLURM_CPU_BIND_",
+    "SLURM_MEM_BIND_",
+    "SLURM_JOB_",
+    "SLURM_ARRAY_",
+    "SLURM_MEM_PER_",
+    "SLURM_NTASKS",
+    "SLURM_STEP",
+];
+const JOB_NAMES: [&str; 17] = [
+    "SLURM_HET_SIZE",
     "SLURM_JOBID",
     "SLURM_NPROCS",
     "SLURM_NNODES",
@@ -38,17 +52,22 @@ const JOB_NAMES: [&str; 16] = [
 pub fn describes_a_job(name: &[u8]) -> bool {
     name.starts_with(b"SLURM")
         && (JOB_NAMES.iter().any(|known| name == known.as_bytes())
+            || name.windows(HET_GROUP.len()).any(|part| part == HET_GROUP.as_bytes())
             || JOB_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())))
 }
 
 /// Variables in the order set; setting one again replaces it.
 #[derive(Debug, Default)]
-pub struct Variables(pub Vec<(&'static str, String)>);
+pub struct Variables(pub Vec<(Cow<'static, str>, String)>);
 
 impl Variables {
     pub fn set(&mut self, name: &'static str, value: impl ToString) {
         self.0.retain(|(known, _)| *known != name);
-        self.0.push((name, value.to_string()));
+        self.0.push((name.into(), value.to_string()));
+    }
+
+    fn add<const N: usize>(&mut self, new: [(&'static str, String); N]) {
+        self.0.extend(new.map(|(name, value)| (name.into(), value)));
     }
 
     fn set_some(&mut self, name: &'static str, value: Option<impl ToString>) {
@@ -68,27 +87,86 @@ impl Variables {
     }
 
     /// What `salloc` gives its command. Batch scripts and steps get more.
-    pub fn of_job(job: &Job, cluster: &str, dir: &ClusterDir) -> Self {
-        let spec = &job.spec;
-        let nodes = request::node_list(&job.shares);
-        let mut all = Self(vec![
+    pub fn of_job(job: &Job, components: &[Job], cluster: &str, dir: &ClusterDir) -> Self {
+        let mut all = Self::of_component(job);
+        all.set("SLURM_JOB_ID", job.leader());
+        all.add([
+            ("SLURM_JOBID", job.leader().to_string()),
+            ("SLURM_NODELIST", request::node_list(&job.shares)),
+            ("SLURM_NNODES", job.shares.len().to_string()),
+            ("SLURM_JOB_SLUID", sluid(job.id, job.attempt)),
+            ("SLURM_SUBMIT_DIR", job.spec.submit_dir.clone()),
+            ("SLURM_SUBMIT_HOST", job.spec.submit_host.clone()),
+        ]);
+        all.add_cluster(cluster, dir);
+        all.set_some("SLURM_HET_SIZE", job.spec.component.map(|component| component.count));
+        for (offset, component) in components.iter().enumerate() {
+            let own = Self::of_component(component).0.into_iter();
+            all.0.extend(own.map(|(name, value)| (format!("{name}{HET_GROUP}{offset}").into(), value)));
+        }
+        all
+    }
+
+    pub fn add_cluster(&mut self, cluster: &str, dir: &ClusterDir) {
+        self.add([
             (directory::VARIABLE, dir.to_string()),
             ("SLURM_CONF", dir.config().display().to_string()),
             ("SLURM_CLUSTER_NAME", cluster.into()),
-            ("SLURM_JOB_ID", job.id.to_string()),
+        ]);
+    }
+
+    /// What the site's prolog or epilog is told. `context` names it, as `prolog_slurmd` does.
+    pub fn for_site_program(job: &Job, context: &str) -> Self {
+        let (spec, mut all) = (&job.spec, Self::of_component(job));
+        let wait_status = |exit: Exit| (u32::from(exit.code) << 8 | u32::from(exit.signal)).to_string();
+        all.add_owner(job);
+        all.set("SLURM_JOB_RESTART_COUNT", job.attempt);
+        all.add([
+            ("SLURM_SCRIPT_CONTEXT", context.into()),
             ("SLURM_JOBID", job.id.to_string()),
+            ("SLURM_NODELIST", request::node_list(&job.shares)),
+            ("SLURM_JOB_WORK_DIR", spec.work_dir.clone()),
+            ("SLURM_JOB_COMMENT", spec.comment.clone()),
+            ("SLURM_JOB_EXTRA", spec.extra.clone()),
+            ("SLURM_JOB_CONSTRAINTS", spec.request.constraint.text.clone()),
+            ("SLURM_WCKEY", spec.wckey.clone()),
+        ]);
+        if job.outcome.is_some() {
+            all.add([
+                ("SLURM_JOB_EXIT_CODE", wait_status(job.exit)),
+                ("SLURM_JOB_EXIT_CODE2", job.exit.to_string()),
+                ("SLURM_JOB_DERIVED_EC", wait_status(job.derived_exit)),
+            ]);
+        }
+        all
+    }
+
+    fn add_owner(&mut self, job: &Job) {
+        let (owner, started) = (&job.spec.owner, job.started.unwrap_or_default());
+        self.add([
+            ("SLURM_JOB_UID", owner.uid.to_string()),
+            ("SLURM_JOB_GID", owner.gid.to_string()),
+            ("SLURM_JOB_USER", owner.user.to_string()),
+            ("SLURM_JOB_GROUP", owner.group.to_string()),
+            ("SLURM_JOB_START_TIME", started.seconds().to_string()),
+            ("SLURM_JOB_END_TIME", job.deadline().unwrap_or(started.plus_seconds(YEAR_SECONDS)).seconds().to_string()),
+        ]);
+    }
+
+    fn of_component(job: &Job) -> Self {
+        let spec = &job.spec;
+        let mut all = Self::default();
+        all.add([
+            ("SLURM_JOB_ID", job.id.to_string()),
             ("SLURM_JOB_NAME", spec.name.clone()),
             ("SLURM_JOB_PARTITION", job.partition_list()),
             ("SLURM_JOB_QOS", "normal".into()),
-            ("SLURM_JOB_NODELIST", nodes.clone()),
-            ("SLURM_NODELIST", nodes),
+            ("SLURM_JOB_NODELIST", request::node_list(&job.shares)),
             ("SLURM_JOB_NUM_NODES", job.shares.len().to_string()),
-            ("SLURM_NNODES", job.shares.len().to_string()),
             ("SLURM_JOB_CPUS_PER_NODE", repeats(job.shares.iter().map(|share| share.resources.cpus))),
             ("SLURM_TASKS_PER_NODE", tasks_per_node(&job.shares)),
-            ("SLURM_SUBMIT_DIR", spec.submit_dir.clone()),
-            ("SLURM_SUBMIT_HOST", spec.submit_host.clone()),
         ]);
+        all.set_some("SLURM_JOB_DEPENDENCY", Some(&spec.dependency).filter(|text| !text.is_empty()));
         all.set_some("SLURM_JOB_ACCOUNT", Some(&spec.account).filter(|account| !account.is_empty()));
         all.set_some("SLURM_RESTART_COUNT", Some(job.attempt).filter(|count| *count > 0));
         if let [chunk] = &spec.request.chunks[..] {
@@ -102,6 +180,8 @@ impl Variables {
                 );
             }
             all.set_some("SLURM_NTASKS_PER_NODE", chunk.copies_per_node);
+            all.set_some("SLURM_NTASKS_PER_SOCKET", Some(chunk.shape.copies_per_socket).filter(|most| *most > 0));
+            all.set_some("SLURM_NTASKS_PER_CORE", Some(chunk.shape.copies_per_core).filter(|most| *most > 0));
             if spec.cpus_per_task_given {
                 all.set_cpus_per_task(chunk.cpus_per_copy());
             }
@@ -125,19 +205,14 @@ impl Variables {
 
     /// Adds what the tasks of `step` on its `index`-th node share.
     pub fn add_step(&mut self, job: &Job, step: &Step, index: usize, ranks: &[u32]) {
-        let (owner, share) = (&job.spec.owner, &step.shares[index]);
-        let started = job.started.unwrap_or_default();
-        self.0.extend([
-            ("SLURM_JOB_UID", owner.uid.to_string()),
-            ("SLURM_JOB_GID", owner.gid.to_string()),
-            ("SLURM_JOB_USER", owner.user.to_string()),
-            ("SLURM_JOB_GROUP", owner.group.to_string()),
-            ("SLURM_JOB_START_TIME", started.seconds().to_string()),
-            ("SLURM_JOB_END_TIME", job.deadline().unwrap_or(started.plus_seconds(YEAR_SECONDS)).seconds().to_string()),
+        let (share, world) = (&step.shares[index], step.spec.world.as_ref());
+        let shares = world.map_or(&step.shares, |world| &world.shares);
+        self.add_owner(job);
+        self.add([
             ("SLURMD_NODENAME", share.node.to_string()),
             ("SLURM_TOPOLOGY_ADDR", share.node.to_string()),
             ("SLURM_TOPOLOGY_ADDR_PATTERN", "node".into()),
-            ("SLURM_NODEID", index.to_string()),
+            ("SLURM_NODEID", (world.map_or(0, |world| world.first_node) + index as u32).to_string()),
             ("SLURM_CPUS_ON_NODE", share.resources.cpus.to_string()),
             ("SLURM_GTIDS", ranks.iter().join(",")),
         ]);
@@ -146,22 +221,27 @@ impl Variables {
             self.set("HOSTNAME", &share.node);
             return;
         };
-        let tasks = request::task_count(&step.shares);
+        let tasks = request::task_count(shares);
         if !step.spec.keeps_job_variables {
             self.set_tasks(tasks);
-            self.set("SLURM_NNODES", step.shares.len());
-            self.set("SLURM_TASKS_PER_NODE", tasks_per_node(&step.shares));
+            self.set("SLURM_NNODES", shares.len());
+            self.set("SLURM_TASKS_PER_NODE", tasks_per_node(shares));
+        }
+        if world.is_some() {
+            self.set("SLURM_JOB_NUM_NODES", shares.len());
+            self.set("SLURM_JOB_NODELIST", request::node_list(shares));
+            self.set("SLURM_NODELIST", request::node_list(shares));
         }
         if let Some(cpus) = step.spec.request.cpus_per_task {
             self.set_cpus_per_task(cpus.into());
         }
-        self.0.extend([
+        self.add([
             ("SLURM_STEP_ID", number.to_string()),
             ("SLURM_STEPID", number.to_string()),
-            ("SLURM_STEP_NODELIST", request::node_list(&step.shares)),
-            ("SLURM_STEP_NUM_NODES", step.shares.len().to_string()),
+            ("SLURM_STEP_NODELIST", request::node_list(shares)),
+            ("SLURM_STEP_NUM_NODES", shares.len().to_string()),
             ("SLURM_STEP_NUM_TASKS", tasks.to_string()),
-            ("SLURM_STEP_TASKS_PER_NODE", tasks_per_node(&step.shares)),
+            ("SLURM_STEP_TASKS_PER_NODE", tasks_per_node(shares)),
             ("SLURM_SRUN_COMM_HOST", "127.0.0.1".into()),
             ("SLURM_LAUNCH_NODE_IPADDR", "127.0.0.1".into()),
         ]);

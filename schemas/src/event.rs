@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use crate::{
     config::Config,
     dependency::Dependency,
-    ids::{Digest, JobId, Name, StepKey, Token},
-    job::{Exit, Hold, JobSpec, Jobs, Outcome},
+    ids::{Digest, JobId, Name, StepKey, Token, Uid},
+    job::{Alarm, Exit, Hold, JobSpec, Jobs, Outcome},
     node::{Drain, Inventory},
     request::Share,
     step::{Step, StepSpec, Stop},
     text::IndexSet,
     time::{Time, TimeLimit},
+    trigger::Trigger,
     usage::{HistoryPoint, StepUsage},
 };
 
@@ -86,9 +87,23 @@ pub enum Change {
         time_limit: TimeLimit,
         shares: Vec<Share>,
     },
-    /// Its warning signal has been sent.
-    JobWarned {
+    /// `PrologSlurmctld` has succeeded.
+    JobPrepared {
         job: JobId,
+    },
+    AlarmRang {
+        job: JobId,
+        alarm: Alarm,
+    },
+    /// It gives back its CPUs and its clock stops, or it takes them again.
+    JobSuspended {
+        job: JobId,
+        is_suspended: bool,
+    },
+    /// A running job keeps only these.
+    JobShrank {
+        job: JobId,
+        shares: Vec<Share>,
     },
     /// Its outcome is settled. It ends, or is pending again, once no step of it runs.
     JobEnding {
@@ -106,6 +121,10 @@ pub enum Change {
         spec: Arc<StepSpec>,
         shares: Vec<Share>,
     },
+    StepLimited {
+        key: StepKey,
+        time_limit: TimeLimit,
+    },
     StepStopping {
         key: StepKey,
         stop: Stop,
@@ -114,6 +133,16 @@ pub enum Change {
         key: StepKey,
         node: Name,
         end: PartEnd,
+    },
+    /// A new trigger, or one that has been pulled or has run.
+    TriggerSet(Trigger),
+    TriggerCleared {
+        id: u32,
+    },
+    /// An empty text removes it.
+    CrontabSet {
+        user: Uid,
+        text: String,
     },
     /// Jobs that ended this long ago leave memory; accounting has them.
     Forgot {
@@ -148,6 +177,7 @@ pub struct Ledger {
     pub jobs: Jobs,
     pub steps: Vec<Step>,
     pub histories: Vec<PartHistory>,
+    pub texts: Vec<crate::accounting::KeptText>,
 }
 
 /// One commit. A reader that wants half of it passes `IgnoredAny` for the other.

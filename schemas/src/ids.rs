@@ -51,6 +51,26 @@ impl Uid {
 pub enum StepId {
     Batch,
     Number(u32),
+    /// Muster's own work for the job's user, such as receiving a file. Users see neither it nor the next two.
+    Helper(u32),
+    Prolog,
+    Epilog,
+}
+
+impl StepId {
+    pub fn is_users(self) -> bool {
+        matches!(self, Self::Batch | Self::Number(_))
+    }
+
+    /// A command started it, and reads its output.
+    pub fn has_client(self) -> bool {
+        matches!(self, Self::Number(_) | Self::Helper(_))
+    }
+
+    /// The site's program, which runs as the administrator.
+    pub fn is_sites(self) -> bool {
+        matches!(self, Self::Prolog | Self::Epilog)
+    }
 }
 
 impl fmt::Display for StepId {
@@ -58,6 +78,9 @@ impl fmt::Display for StepId {
         match self {
             Self::Batch => f.write_str("batch"),
             Self::Number(number) => number.fmt(f),
+            Self::Helper(number) => write!(f, "helper{number}"),
+            Self::Prolog => f.write_str("prolog"),
+            Self::Epilog => f.write_str("epilog"),
         }
     }
 }
@@ -85,7 +108,7 @@ impl StepKey {
     /// Every key of one job.
     pub fn all_of(job: JobId) -> std::ops::RangeInclusive<Self> {
         let key = |attempt, step| Self { job, attempt, step };
-        key(0, StepId::Batch)..=key(u32::MAX, StepId::Number(u32::MAX))
+        key(0, StepId::Batch)..=key(u32::MAX, StepId::Epilog)
     }
 }
 
@@ -111,11 +134,30 @@ impl fmt::Display for Digest {
     }
 }
 
-/// `JOB[_TASKS][.STEP]`. The id of an array, alone, selects all its tasks.
+const SLUID_DIGITS: &str = "0123456789ABCDEFGHJKMNPQRSTVWXYZ";
+const SLUID_LENGTH: usize = 13;
+const SLUID_ATTEMPT_BITS: u32 = 15;
+
+/// Slurm's other name for one attempt of a job.
+pub fn sluid(job: JobId, attempt: u32) -> String {
+    let number = (job.0 << SLUID_ATTEMPT_BITS) + u64::from(attempt % (1 << SLUID_ATTEMPT_BITS));
+    let digit = |place| char::from(SLUID_DIGITS.as_bytes()[(number >> (5 * place)) as usize % 32]);
+    ['s'].into_iter().chain((0..SLUID_LENGTH).rev().map(digit)).collect()
+}
+
+fn job_of_sluid(text: &str) -> Option<i64> {
+    let mut digits = text.strip_prefix('s').filter(|digits| digits.len() == SLUID_LENGTH)?.chars();
+    let number = digits.try_fold(0u128, |number, digit| Some(number << 5 | SLUID_DIGITS.find(digit)? as u128))?;
+    Some((number >> SLUID_ATTEMPT_BITS) as i64)
+}
+
+/// `JOB[_TASKS|+OFFSET][.STEP]`. The id of an array or heterogeneous job, alone, selects all of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selector {
     pub job: JobId,
     pub tasks: Option<IndexSet>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u32>,
     pub step: Option<StepId>,
 }
 
@@ -128,7 +170,7 @@ impl Selector {
 
 impl From<JobId> for Selector {
     fn from(job: JobId) -> Self {
-        Self { job, tasks: None, step: None }
+        Self { job, tasks: None, offset: None, step: None }
     }
 }
 
@@ -147,6 +189,10 @@ impl FromStr for Selector {
                 Some((rest, step)) => (rest, Some(step.parse().ok()?)),
                 None => (text, None),
             };
+            let (rest, offset) = match rest.split_once('+') {
+                Some((rest, offset)) => (rest, Some(crate::text::digits(offset)?)),
+                None => (rest, None),
+            };
             let (job, tasks) = match rest.split_once('_') {
                 Some((job, "*")) => (job, None),
                 Some((job, tasks)) => {
@@ -156,8 +202,8 @@ impl FromStr for Selector {
                 }
                 None => (rest, None),
             };
-            let job = job.parse::<i64>().ok().filter(|id| *id > 0)?;
-            Some(Self { job: JobId(job as u64), tasks, step })
+            let job = job.parse::<i64>().ok().or_else(|| job_of_sluid(job)).filter(|id| *id > 0)?;
+            Some(Self { job: JobId(job as u64), tasks, offset, step })
         };
         parse().ok_or_else(|| Invalid::new("job id", text))
     }
@@ -171,6 +217,7 @@ impl fmt::Display for Selector {
             Some(tasks) => write!(f, "_[{tasks}]")?,
             None => {}
         }
+        self.offset.map_or(Ok(()), |offset| write!(f, "+{offset}"))?;
         self.step.map_or(Ok(()), |step| write!(f, ".{step}"))
     }
 }

@@ -4,9 +4,11 @@ pub mod accounting;
 pub mod api;
 pub mod codec;
 pub mod config;
+pub mod constraint;
 pub mod dependency;
 pub mod directory;
 pub mod environment;
+pub mod errand;
 pub mod event;
 pub mod ids;
 pub mod job;
@@ -20,6 +22,7 @@ pub mod step;
 pub mod subjects;
 pub mod text;
 pub mod time;
+pub mod trigger;
 pub mod usage;
 
 /// The Slurm release whose commands these are compatible with.

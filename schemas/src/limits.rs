@@ -13,7 +13,7 @@ pub const HOST_NAME_BYTES: usize = 255;
 pub const ARRAY_INDEX: u32 = 4_000_000;
 pub const TASKS: u32 = 1 << 24;
 pub const TASKS_PER_NODE: u32 = 4096;
-pub const CHUNKS: usize = 128;
+pub const CHUNKS: usize = 4096;
 pub const DEPENDENCIES: usize = 100_000;
 /// The tasks of an array that waits with `aftercorr`, each of which needs a record of its own.
 pub const CORRESPONDING_TASKS: usize = 10_000;
@@ -21,3 +21,9 @@ pub const NODE_CPUS: u32 = 1 << 16;
 /// Any one amount in a request. Times `TASKS`, it stays far inside 64 bits.
 pub const AMOUNT: u64 = 1 << 36;
 pub const TIME_LIMIT_SECONDS: u64 = 100 * 365 * 86_400;
+/// Of one user, as is the next.
+pub const TRIGGERS: usize = 1000;
+pub const CRON_ENTRIES: usize = 1000;
+pub const COMPONENTS: usize = 128;
+/// In a list such as `--nodes=1,2,4`.
+pub const NODE_COUNTS: usize = 1024;

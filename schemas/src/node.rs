@@ -63,9 +63,18 @@ pub struct Drain {
     pub reason: String,
     pub user: Name,
     pub since: Time,
+    pub kind: Outage,
+    /// When it returns to service by itself.
+    pub until: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outage {
+    Drain,
+    /// The same, for a node that is expected to break.
+    Fail,
     /// Its jobs were ended too.
-    #[serde(default)]
-    pub is_down: bool,
+    Down,
 }
 
 /// The journaled facts about a node.
@@ -85,4 +94,6 @@ pub struct NodeView {
     pub status: NodeStatus,
     pub allocated: Resources,
     pub load: Option<Load>,
+    /// A job that has ended still has processes there.
+    pub is_completing: bool,
 }

@@ -7,9 +7,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    errand::Errand,
     event::PartEnd,
     ids::{Incarnation, StepKey},
-    job::WholeJob,
+    job::{Jobs, WholeJob},
     node::{Inventory, Load},
     step::{Series, Step, Stop},
     usage::HistoryPoint,
@@ -28,6 +29,17 @@ pub enum Order {
         stop: Stop,
         grace_seconds: u32,
     },
+    /// Stops its processes, or lets them go on.
+    Freeze {
+        key: StepKey,
+        is_frozen: bool,
+    },
+    /// A line for the step's standard error.
+    Notify {
+        key: StepKey,
+        text: String,
+    },
+    CheckHealth(Errand),
     /// Its end is journaled.
     Forget(StepKey),
 }
@@ -43,6 +55,8 @@ pub enum Reach {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub job: WholeJob,
+    /// All those of a heterogeneous job.
+    pub components: Jobs,
     pub step: Step,
     pub script: Option<Bytes>,
     /// An encoded [`crate::step::Context`].
@@ -53,6 +67,11 @@ pub struct Launch {
     pub sampling: Sampling,
     /// Tasks that use more memory than they were given are killed.
     pub limit_memory: bool,
+    /// The site's programs to run before and after each task.
+    pub task_prolog: Option<String>,
+    pub task_epilog: Option<String>,
+    /// The resource limits that tasks inherit, unless their submitter chose. Unset: all.
+    pub propagated: Option<Vec<u32>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

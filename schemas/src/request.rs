@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::NodeConfig,
+    constraint::Constraint,
     ids::Name,
     resources::Resources,
     text::{IndexSet, hostlist},
@@ -23,6 +24,17 @@ pub struct Request {
     pub all_memory: bool,
     /// The copies are dealt evenly to the nodes, instead of filling the first.
     pub spread: bool,
+    /// Of a range of nodes it takes as few as will do, instead of as many as can be had.
+    pub fewest_nodes: bool,
+    /// Its CPUs may be given to other such jobs too, where the partition allows that.
+    pub oversubscribe: bool,
+    /// It shares its nodes only with its owner's jobs.
+    pub owner_only: bool,
+    /// Its nodes are neighbours in the configuration.
+    pub contiguous: bool,
+    pub constraint: Constraint,
+    /// Tried in place of `constraint` first.
+    pub preferred: Constraint,
 }
 
 /// Copies of one bundle of resources, each within one node. In Slurm's words a copy is a task.
@@ -38,8 +50,10 @@ pub struct Chunk {
     pub each: Resources,
     /// Needed once on each node, however many copies it has.
     pub per_node: Resources,
-    /// A node must have every label of one of these lists.
-    pub labels: Vec<Vec<Name>>,
+    /// If there are any, the number of nodes is one of these, which ascend.
+    pub node_counts: Vec<u32>,
+    /// The one node that will do.
+    pub host: Option<Name>,
     pub shape: Shape,
 }
 
@@ -52,13 +66,14 @@ pub struct Shape {
     pub tmp_mb: u64,
     pub sockets: u32,
     pub cores_per_socket: u32,
-    /// Exactly: a core's other threads cannot be left idle.
+    /// It uses only this many of each core's threads, and the others stay idle.
     pub threads_per_core: u32,
     /// At most.
     pub copies_per_socket: u32,
+    pub copies_per_core: u32,
 }
 
-/// As many nodes as can be had at once, between these bounds.
+/// Of nodes: as many as can be had at once, between these bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeRange {
     pub min: u32,
@@ -81,24 +96,29 @@ impl Chunk {
 
     pub fn accepts(&self, node: &NodeConfig) -> bool {
         let Shape { tmp_mb, sockets, cores_per_socket, threads_per_core, .. } = self.shape;
-        (self.labels.is_empty() || self.labels.iter().any(|all| all.iter().all(|label| node.labels.contains(label))))
+        self.host.as_ref().is_none_or(|host| *host == node.name)
             && (node.tmp_mb >= tmp_mb && node.sockets >= sockets && node.cores_per_socket >= cores_per_socket)
-            && [0, node.threads_per_core].contains(&threads_per_core)
+            && node.threads_per_core >= threads_per_core
     }
 }
 
 impl Request {
     pub fn min_nodes(&self) -> u32 {
-        self.chunks.iter().map(Chunk::min_nodes).max().unwrap_or(1)
+        let hosts = self.chunks.iter().filter(|chunk| chunk.host.is_some()).count() as u32;
+        let counted = self.constraint.counted.iter().map(|(_, count)| *count).fold(0, u32::saturating_add);
+        self.chunks.iter().map(Chunk::min_nodes).fold(hosts.max(counted).max(1), u32::max)
     }
 
     pub fn min_copies(&self) -> u32 {
         self.chunks.iter().map(Chunk::min_copies).fold(0, u32::saturating_add)
     }
 
-    /// The labels that it demands, as `a&b|c`.
-    pub fn constraint(&self) -> String {
-        self.chunks.iter().flat_map(|chunk| &chunk.labels).map(|all| all.join("&")).collect::<Vec<_>>().join("|")
+    pub fn exclusiveness(&self) -> &'static str {
+        match self {
+            Self { exclusive: true, .. } => "NODE",
+            Self { owner_only: true, .. } => "USER",
+            _ => "NO",
+        }
     }
 
     /// The least that an allocation for it can hold.
@@ -119,6 +139,20 @@ pub struct Share {
     pub tasks: u32,
     pub resources: Resources,
     pub cpu_ids: IndexSet,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub tenure: Tenure,
+}
+
+/// What a share leaves to other jobs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tenure {
+    /// The rest of the node.
+    #[default]
+    Own,
+    /// Its own CPUs too, if they also share theirs.
+    Shared,
+    /// The rest of the node, if they have the same owner.
+    Private,
 }
 
 pub fn node_list(shares: &[Share]) -> String {

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -10,7 +11,7 @@ use crate::{
     job::{Exit, JobState, Outcome},
     request::{NodeRange, Share},
     text::IndexSet,
-    time::{Time, TimeLimit},
+    time::{Pauses, Time, TimeLimit},
     usage::StepUsage,
 };
 
@@ -24,6 +25,8 @@ pub struct Context {
     pub umask: Option<u32>,
     /// Soft resource limits, by the kernel's number for each.
     pub limits: Vec<(u32, u64)>,
+    /// The submitter named those, so the site does not choose among them.
+    pub limits_are_chosen: bool,
 }
 
 /// Where one of a task's standard streams leads.
@@ -56,8 +59,8 @@ pub struct Streams {
     pub output: Stream,
     /// Unset: wherever `output` leads.
     pub error: Option<Stream>,
-    /// Keep what the files already hold.
-    pub append: bool,
+    /// Keep what the files already hold. Unset: as the site has it.
+    pub append: Option<bool>,
     /// Task 0 gets a terminal of this size, connected to the client.
     pub terminal: Option<WindowSize>,
 }
@@ -90,13 +93,35 @@ pub struct Profiling {
     pub periods: Vec<(Series, u32)>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Distribution {
     /// Consecutive ranks share a node.
     #[default]
     Block,
     /// Ranks are dealt to the nodes this many at a time.
     Plane(u32),
+    /// The node of each rank.
+    Arbitrary(Vec<Name>),
+}
+
+/// How a node's tasks are bound across its sockets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SocketOrder {
+    #[default]
+    Block,
+    /// Consecutive tasks are on consecutive sockets.
+    Cyclic,
+    /// So are a task's consecutive CPUs.
+    FullCyclic,
+}
+
+/// Where a step stands among the steps that one `srun` started in the components of a heterogeneous job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct World {
+    pub first_rank: u32,
+    pub first_node: u32,
+    /// Of all those steps.
+    pub shares: Vec<Share>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,8 +131,17 @@ pub enum CpuBinding {
     None,
     /// Each task gets its own part of them.
     Split,
+    /// The same, widened to the step's CPUs in those cores, sockets or NUMA nodes.
+    Whole(Domain),
     /// The machine's CPUs for each of a node's tasks in turn.
     Sets(Vec<IndexSet>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Domain {
+    Core,
+    Socket,
+    Numa,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,6 +160,7 @@ pub enum MemoryNodes {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Binding {
     pub cpus: CpuBinding,
+    pub sockets: SocketOrder,
     pub report_cpus: bool,
     pub memory: MemoryNodes,
     /// Other NUMA nodes may serve when those are full.
@@ -153,6 +188,8 @@ pub struct StepRequest {
     pub overlap: bool,
     /// More tasks than CPUs are allowed.
     pub overcommit: bool,
+    /// It fills its first nodes, instead of spreading its tasks over all.
+    pub pack: bool,
 }
 
 impl StepRequest {
@@ -183,6 +220,11 @@ pub struct StepSpec {
     pub submit_line: String,
     /// The host and process of its client.
     pub client: String,
+    /// Programs to run before and after each task, inside the site's.
+    pub task_prolog: Option<String>,
+    pub task_epilog: Option<String>,
+    /// Filled in by the scheduler.
+    pub world: Option<World>,
 }
 
 #[serde_with::apply(
@@ -203,6 +245,8 @@ pub struct Step {
     /// The worst among its tasks.
     pub exit: Exit,
     pub usage: Option<Box<StepUsage>>,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub pauses: Pauses,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -254,9 +298,14 @@ impl Step {
 
     /// The ranks of the tasks on each node.
     pub fn ranks(&self) -> Vec<Vec<u32>> {
-        let turn = match self.spec.distribution {
+        let first = self.spec.world.as_ref().map_or(0, |world| world.first_rank);
+        let turn = match &self.spec.distribution {
             Distribution::Block => u32::MAX,
-            Distribution::Plane(size) => size.max(1),
+            Distribution::Plane(size) => (*size).max(1),
+            Distribution::Arbitrary(nodes) => {
+                let mut ranks = nodes.iter().zip(first..).into_group_map();
+                return self.shares.iter().map(|share| ranks.remove(&share.node).unwrap_or_default()).collect();
+            }
         };
         let total = crate::request::task_count(&self.shares);
         let mut ranks = vec![Vec::new(); self.shares.len()];
@@ -264,11 +313,15 @@ impl Step {
         while next < total {
             for (share, ranks) in self.shares.iter().zip(&mut ranks) {
                 let dealt = turn.min(share.tasks - ranks.len() as u32);
-                ranks.extend(next..next + dealt);
+                ranks.extend(first + next..first + next + dealt);
                 next += dealt;
             }
         }
         ranks
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.pauses.end_of(self.spec.time_limit, self.started)
     }
 
     pub fn cpus_per_task(&self) -> u32 {

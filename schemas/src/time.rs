@@ -67,3 +67,33 @@ impl TimeLimit {
         self.seconds().map(|seconds| start.plus_seconds(seconds))
     }
 }
+
+/// The time that does not count, because a job or step was suspended.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pauses {
+    /// Set while it is suspended.
+    pub since: Option<Time>,
+    /// Of the pauses that are over.
+    pub total_us: u64,
+}
+
+impl Pauses {
+    pub fn set(&mut self, is_suspended: bool, at: Time) {
+        self.total_us += self.since.map_or(0, |since| at.since(since).as_micros() as u64);
+        self.since = is_suspended.then_some(at);
+    }
+
+    pub fn seconds(self, now: Time) -> u64 {
+        self.total_us / 1_000_000 + self.since.map_or(0, |since| now.seconds_since(since))
+    }
+
+    pub fn seconds_run(self, started: Option<Time>, until: Time) -> u64 {
+        started.map_or(0, |start| until.seconds_since(start).saturating_sub(self.seconds(until)))
+    }
+
+    /// When a limit that began at `start` runs out. Nothing, while the clock stands still.
+    pub fn end_of(self, limit: TimeLimit, start: Time) -> Option<Time> {
+        limit.after(start + Duration::from_micros(self.total_us)).filter(|_| self.since.is_none())
+    }
+}

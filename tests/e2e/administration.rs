@@ -30,13 +30,13 @@ fn a_pending_job_can_be_resized_and_a_running_one_given_time() {
         cluster.ok("scontrol release 1; scontrol update JobId=1 TimeLimit=+5; squeue -h -o '%t %D %C %m %a %l'"),
         "R 2 8 1G lab 15:00"
     );
-    cluster.fails("scontrol update JobId=1 NumNodes=1", "no longer pending");
+    cluster.fails("scontrol update JobId=1 NumTasks=1", "no longer pending");
 }
 
 #[test]
 fn a_node_that_is_set_down_fails_the_jobs_that_need_it() {
     let cluster = Cluster::start();
-    cluster.ok("sbatch -N2 --wrap 'sleep 300'; sbatch -N2 --no-kill --wrap 'sleep 300'; scontrol update NodeName=n2 State=DOWN Reason=smoke");
+    cluster.ok("sbatch -N2 --no-requeue --wrap 'sleep 300'; sbatch -N2 --no-kill --wrap 'sleep 300'; scontrol update NodeName=n2 State=DOWN Reason=smoke");
     cluster.await_output("sacct -nPX -o State; sinfo -h -t down -o %N", "NODE_FAIL\nRUNNING\nn2");
 }
 
@@ -63,11 +63,14 @@ fn a_sites_file_loads_and_check_names_what_does_not() {
                 NodeName=DEFAULT CPUs=2 RealMemory=1000\nNodeName=a[1-2] Feature=old\nNodeName=b1\n\
                 NodeSet=old Feature=old\nPartitionName=p Nodes=old Default=YES\n";
     cluster.write("site.conf", site);
-    cluster.write("more.conf", format!("{site}Prolog=/bin/true\nPartitionName=q Nodes=b1 AllowAccounts=lab\n"));
+    cluster.write("more.conf", format!("{site}JobSubmitPlugins=lua\nPartitionName=q Nodes=b1 SuspendTime=5\n"));
     assert_eq!(cluster.ok("mkdir -p cluster/etc; cp site.conf cluster/etc/slurm.conf; muster up cluster; srun -N2 printenv SLURM_JOB_NODELIST | uniq"), "a[1-2]");
     let checked = cluster.run("muster check more.conf | awk '$1 != \"honoured\" { print $1, $2 }'");
     assert_eq!(
         (checked.out.as_str(), checked.code),
-        ("irrelevant SlurmctldHost\nirrelevant SlurmUser\nunsupported Prolog\nunsupported PartitionName=q", 1)
+        (
+            "irrelevant SlurmctldHost\nirrelevant SlurmUser\nunsupported JobSubmitPlugins\nunsupported PartitionName=q",
+            1
+        )
     );
 }

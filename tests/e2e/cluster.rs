@@ -67,7 +67,7 @@ fn settings_take_effect_on_a_running_cluster() {
     );
 
     let before = cluster.read("cluster/etc/slurm.conf");
-    cluster.fails("muster up cluster --set Prolog=/bin/true", "Prolog");
+    cluster.fails("muster up cluster --set SuspendProgram=/bin/true", "SuspendProgram");
     cluster.fails("muster up cluster --set ClusterName=other", "ClusterName");
     cluster.fails("muster up cluster --nodes 3", "other nodes");
     assert_eq!(cluster.read("cluster/etc/slurm.conf"), before);

@@ -3,11 +3,15 @@
 mod administration;
 mod cluster;
 mod harness;
+mod heterogeneous;
 mod identity;
 mod jobs;
 mod mistakes;
 mod options;
+mod placement;
 mod profiles;
 mod recovery;
+mod site;
 mod steps;
+mod tools;
 mod usage;

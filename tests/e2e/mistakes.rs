@@ -12,7 +12,7 @@ fn bad_input_is_refused_by_name() {
         ("sbatch --gres=gpu:1 --wrap true", "--gres specification: \"gpu:1\" is not supported", 255),
         ("sbatch -G1 --wrap true", "'-G' is not supported", 255),
         ("SBATCH_GPUS=1 sbatch --wrap true", "SBATCH_GPUS", 255),
-        ("srun -n1 true : -n1 true", "heterogeneous", 1),
+        ("sbatch -a 1-2 : -n1 --wrap true", "heterogeneous", 1),
         ("sbatch --mail-type=END --mail-user=-oops --wrap true", "not a mail address", 1),
         ("sbatch --n 1 --wrap true", "ambiguous", 255),
         ("sbatch -t 1:2:3:4 --wrap true", "Invalid --time specification", 255),

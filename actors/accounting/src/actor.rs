@@ -12,11 +12,12 @@ use muster_bus::{Bus, Request, journal::Journal};
 use muster_schemas::{
     api::{
         Call, Refusal,
-        accounting::{PingAccounting, QueryJobs, Records},
+        accounting::{GetKept, PingAccounting, QueryJobs, Records},
     },
     codec,
     directory::ClusterDir,
     event::{Batch, Ledger},
+    ids::Uid,
     subjects::Service,
 };
 use serde::de::IgnoredAny;
@@ -67,6 +68,7 @@ impl Follower {
 struct Accounting {
     bus: Bus,
     cluster: Arc<str>,
+    dir: ClusterDir,
     follower: Arc<Mutex<Follower>>,
     reader: Arc<Mutex<Connection>>,
     queries: Arc<Semaphore>,
@@ -86,6 +88,7 @@ pub async fn start(bus: Bus, dir: &ClusterDir, cluster: &str) -> Result<()> {
     let accounting = Accounting {
         bus,
         cluster: cluster.into(),
+        dir: dir.clone(),
         follower,
         reader,
         queries: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
@@ -129,19 +132,45 @@ impl Accounting {
         let _turn = self.queries.acquire().await?;
         self.catch_up().await;
         let connection = self.reader.lock().await.try_clone()?;
-        let cluster = self.cluster.to_string();
+        let (cluster, dir) = (self.cluster.to_string(), self.dir.clone());
         let reply = tokio::task::spawn_blocking(move || match request.verb() {
             PingAccounting::VERB => request.answer(|_, _: PingAccounting| Ok(())),
-            QueryJobs::VERB => request.answer(|_, call: QueryJobs| {
-                let jobs =
-                    query::jobs(&connection, &call).map_err(|problem| Refusal::Failed(format!("{problem:#}")))?;
+            QueryJobs::VERB => request.answer(|uid, mut call: QueryJobs| {
+                if sees_only_own(uid, &dir) {
+                    if !call.filter.users.is_empty() && !call.filter.users.contains(&uid) {
+                        return Ok(Records { cluster, jobs: Vec::new() });
+                    }
+                    call.filter.users = vec![uid];
+                }
+                let jobs = query::jobs(&connection, &call).map_err(failed)?;
                 Ok(Records { cluster, jobs })
             }),
+            GetKept::VERB => {
+                request.answer(|uid, call: GetKept| match query::kept(&connection, call).map_err(failed)? {
+                    Some((owner, _)) if owner != uid.0 && !is_administrator(uid) => Err(Refusal::Denied),
+                    found => Ok(found.map(|(_, bytes)| bytes.into())),
+                })
+            }
             _ => request.refuse_verb(),
         });
         self.bus.send(reply.await?);
         Ok(())
     }
+}
+
+fn failed(problem: anyhow::Error) -> Refusal {
+    Refusal::Failed(format!("{problem:#}"))
+}
+
+fn is_administrator(uid: Uid) -> bool {
+    [0, muster_host::machine::own_uid()].contains(&uid.0)
+}
+
+/// A configuration that cannot be read may well say so.
+fn sees_only_own(uid: Uid, dir: &ClusterDir) -> bool {
+    let is_private =
+        || muster_host::config::load(dir).ok().is_none_or(|config| config.settings.private.contains("jobs"));
+    !is_administrator(uid) && is_private()
 }
 
 impl StreamHandler<Request> for Accounting {

@@ -8,7 +8,7 @@ use muster_schemas::{
     accounting::{JobRecord, LocatedUsage, Run, StepRecord},
     ids::{JobId, StepId, StepKey, Uid},
     job::{Exit, JobState},
-    time::{Time, TimeLimit},
+    time::{Pauses, Time, TimeLimit},
     usage::{Extreme, HistoryPoint, Spread, StepUsage},
 };
 
@@ -57,14 +57,16 @@ macro_rules! put {
 
 pub fn step_number(step: StepId) -> i64 {
     match step {
-        StepId::Batch => BATCH,
         StepId::Number(number) => number.into(),
+        // No other kind reaches accounting.
+        _ => BATCH,
     }
 }
 
 fn put_run<'a>(row: &mut Values<'a>, run: &'a Run) {
     put!(row: &run.name, run.state.name(), run.cancelled_by.map(|uid| uid.0), run.exit.code, run.exit.signal);
     put!(row: run.started, run.ended, &run.node_list, run.nodes, run.cpus, run.memory_mb, &run.submit_line);
+    put!(row: run.pauses.since, run.pauses.total_us);
 }
 
 pub fn of_job(job: &JobRecord) -> Values<'_> {
@@ -74,7 +76,8 @@ pub fn of_job(job: &JobRecord) -> Values<'_> {
     put!(row: job.uid.0, job.gid, &job.user, &job.group, &job.account, &job.partition, job.submitted, job.eligible);
     put!(row: job.time_limit.map(|limit| limit.seconds().map_or(UNLIMITED, |seconds| seconds as i64)), job.priority);
     put!(row: job.derived_exit.code, job.derived_exit.signal, job.requested_nodes, job.requested_cpus, job.requested_memory_mb);
-    put!(row: &job.constraints, &job.comment, &job.launch_error, &job.wckey, &job.work_dir, &job.input, &job.output, &job.error);
+    put!(row: &job.constraints, &job.comment, &job.admin_comment, &job.extra, &job.exclusive);
+    put!(row: &job.launch_error, &job.wckey, &job.work_dir, &job.input, &job.output, &job.error);
     row
 }
 
@@ -127,6 +130,7 @@ impl Reader<'_> {
             cpus: self.next()?,
             memory_mb: self.next()?,
             submit_line: self.next()?,
+            pauses: Pauses { since: self.time()?, total_us: self.next()? },
         })
     }
 
@@ -155,6 +159,9 @@ impl Reader<'_> {
             requested_memory_mb: self.next()?,
             constraints: self.next()?,
             comment: self.next()?,
+            admin_comment: self.next()?,
+            extra: self.next()?,
+            exclusive: self.next()?,
             launch_error: self.next()?,
             wckey: self.next()?,
             work_dir: self.next()?,

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::Result;
 use duckdb::{Connection, appender_params_from_iter, params};
 use muster_schemas::{
-    accounting::{JobRecord, LocatedUsage, StepRecord},
+    accounting::{JobRecord, KeptText, LocatedUsage, StepRecord},
     event::{Ledger, PartHistory},
     ids::{JobId, StepKey},
     job::Job,
@@ -24,6 +24,7 @@ pub struct Backlog {
     jobs: BTreeMap<(JobId, u32), Job>,
     steps: BTreeMap<StepKey, Step>,
     histories: Vec<PartHistory>,
+    texts: Vec<KeptText>,
 }
 
 impl Backlog {
@@ -31,10 +32,11 @@ impl Backlog {
         self.jobs.extend(ledger.jobs.0.into_iter().map(|job| ((job.id, job.attempt), job)));
         self.steps.extend(ledger.steps.into_iter().map(|step| (step.key, step)));
         self.histories.extend(ledger.histories);
+        self.texts.extend(ledger.texts);
     }
 
     pub fn len(&self) -> usize {
-        self.jobs.len() + self.steps.len()
+        self.jobs.len() + self.steps.len() + self.texts.len() * 10
     }
 }
 
@@ -126,6 +128,13 @@ impl Writer {
                     appender.append_row(appender_params_from_iter(columns::of_point(*key, node, point)))
                 })?;
             }
+            appender.flush()?;
+        }
+        if !backlog.texts.is_empty() {
+            let mut appender = transaction.appender("texts")?;
+            backlog.texts.iter().try_for_each(|text| {
+                appender.append_row(params![text.job.0, text.owner.0, text.kind as u8, &text.bytes[..]])
+            })?;
             appender.flush()?;
         }
         transaction.execute("UPDATE progress SET sequence = ?", [sequence])?;

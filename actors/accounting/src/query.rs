@@ -3,11 +3,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
-use duckdb::{Connection, params_from_iter, types::Value};
+use duckdb::{Connection, OptionalExt, params, params_from_iter, types::Value};
 use itertools::Itertools;
 use muster_schemas::{
     accounting::JobRecord,
-    api::{accounting::QueryJobs, scheduler::Filter},
+    api::{
+        accounting::{GetKept, QueryJobs},
+        scheduler::Filter,
+    },
     ids::{JobId, Name, Selector},
     job::JobState,
     text::hostlist,
@@ -17,7 +20,7 @@ use muster_schemas::{
 use crate::columns::Reader;
 
 const STEP_COLUMNS: &str = "id, attempt, step, tasks, name, state, cancelled_by, exit_code, exit_signal, started, ended, \
-                            node_list, nodes, cpus, memory_mb, submit_line";
+                            node_list, nodes, cpus, memory_mb, submit_line, suspended_since, suspended_us";
 /// Past this many ids, their span is asked for, and the rows are sifted afterwards.
 const LISTED_IDS: usize = 64;
 
@@ -87,7 +90,7 @@ fn conditions(query: &QueryJobs) -> Conditions {
 fn names(selector: &Selector, job: &JobRecord) -> bool {
     let held = || job.array_id.parse::<Selector>().ok()?.tasks;
     match &selector.tasks {
-        None => true,
+        None => selector.offset.is_none_or(|offset| job.array_id == format!("{}+{offset}", selector.job)),
         Some(tasks) => job.family == selector.job && held().is_some_and(|held| !held.intersection(tasks).is_empty()),
     }
 }
@@ -140,4 +143,10 @@ fn add_steps(connection: &Connection, jobs: &mut [JobRecord], with_usage: bool) 
     }
     jobs.iter_mut().for_each(|job| job.steps.sort_unstable_by_key(|step| step.id));
     Ok(())
+}
+
+/// With its owner.
+pub fn kept(connection: &Connection, GetKept { job, kind }: GetKept) -> Result<Option<(u32, Vec<u8>)>> {
+    let sql = "SELECT uid, bytes FROM texts WHERE id = ? AND kind = ?";
+    Ok(connection.query_row(sql, params![job.0, kind as u8], |row| row.try_into()).optional()?)
 }

@@ -279,7 +279,15 @@ impl Recorder {
             usage.merge(&StepUsage::of_task(probe.rank, &seen, book.mean_khz()));
         }
         usage.spreads[Metric::Rss as usize].total = resident;
-        Sampled { usage, pids: self.latest.iter().flatten().flat_map(|sample| &sample.pids).copied().collect() }
+        let leaders = self.watch.probes.iter().zip(&self.latest).filter_map(|(probe, latest)| {
+            // Without a cgroup, the probe's process is the shepherd above the task.
+            Some((probe.rank, probe.pid.filter(|_| probe.cgroup.is_some()).or(latest.as_ref()?.pids.first().copied())?))
+        });
+        Sampled {
+            usage,
+            leaders: leaders.collect(),
+            pids: self.latest.iter().flatten().flat_map(|sample| &sample.pids).copied().collect(),
+        }
     }
 
     /// Writes each task's closing row from the kernel's final figures.

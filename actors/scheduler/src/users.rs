@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     ffi::CString,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -14,20 +13,21 @@ use muster_schemas::{
 };
 use nix::unistd::{self, Gid, Group, User};
 
+use crate::core::Account;
+
 const CACHE_LIFE: Duration = Duration::from_secs(60);
 const CACHE_SIZE: usize = 10_000;
-
-#[derive(Clone)]
-pub struct Account {
-    pub owner: Owner,
-    /// The names of all the user's groups.
-    pub groups: Arc<[Name]>,
-}
 
 #[derive(Default)]
 pub struct Users(HashMap<(Uid, u32), (Account, Instant)>);
 
 impl Users {
+    /// One who has no account may still look, and is in no group.
+    pub fn viewer(&mut self, uid: Uid) -> Account {
+        self.account(uid, u32::MAX)
+            .unwrap_or_else(|_| Account { owner: Owner { uid, ..Owner::default() }, groups: [].into() })
+    }
+
     /// The job runs in the group `gid` if the user is a member, as after `newgrp`.
     pub fn account(&mut self, uid: Uid, gid: u32) -> Result<Account, Refusal> {
         if let Some((account, _)) = self.0.get(&(uid, gid)).filter(|(_, since)| since.elapsed() < CACHE_LIFE) {

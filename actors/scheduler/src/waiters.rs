@@ -10,7 +10,7 @@ use muster_schemas::{
         scheduler::{AwaitJob, AwaitStep, Pause, Release, StartStep, Until},
     },
     ids::{JobId, StepKey, Token, Uid},
-    step::StepRequest,
+    step::{Distribution, StepRequest},
 };
 
 use crate::core::Core;
@@ -43,31 +43,48 @@ impl Wait {
         &self,
         core: &mut Core,
         responder: Responder,
-        busy: &mut Option<StepRequest>,
+        busy: &mut Option<Vec<StepRequest>>,
     ) -> Result<Outgoing, Responder> {
         match self {
-            Self::Job(call) => match core.awaited(call).transpose() {
+            Self::Job(call) => match core.awaited(responder.uid, call).transpose() {
                 Some(result) => Ok(responder.reply::<AwaitJob>(result)),
                 None => Err(responder),
             },
-            Self::Released(job) => match core.awaited(&AwaitJob { job: *job, until: Until::Ended }) {
+            Self::Released(job) => match core.awaited(responder.uid, &AwaitJob { job: *job, until: Until::Ended }) {
                 Ok(None) => Err(responder),
                 _ => Ok(responder.reply::<Release>(Ok(()))),
             },
             Self::StepEnd(key) => match core.state.steps.get(key) {
                 Some(step) if step.ended.is_none() => Err(responder),
-                step => Ok(responder.reply::<AwaitStep>(step.cloned().ok_or(Refusal::AlreadyEnded))),
+                step => {
+                    let allowed = core.awaited(responder.uid, &AwaitJob { job: key.job, until: Until::Now });
+                    Ok(responder.reply::<AwaitStep>(allowed.and(step.cloned().ok_or(Refusal::AlreadyEnded))))
+                }
             },
-            Self::StepStart(call) if busy.as_ref() == Some(&call.spec.request) => Err(responder),
+            Self::StepStart(call)
+                if is_plain(call) && busy.as_ref().is_some_and(|busy| busy.iter().eq(requests(call))) =>
+            {
+                Err(responder)
+            }
             Self::StepStart(call) => match core.start_step(responder.uid, call) {
+                Err(Refusal::NotReady) => Err(responder),
                 Err(Refusal::Busy) if !call.immediate => {
-                    *busy = Some(call.spec.request.clone());
+                    *busy = Some(requests(call).cloned().collect()).filter(|_| is_plain(call));
                     Err(responder)
                 }
                 result => Ok(responder.reply::<StartStep>(result)),
             },
         }
     }
+}
+
+fn requests(call: &StartStep) -> impl Iterator<Item = &StepRequest> {
+    call.specs.iter().map(|(_, spec)| &spec.request)
+}
+
+/// Its requests alone decide whether it fits.
+fn is_plain(call: &StartStep) -> bool {
+    matches!(&call.specs[..], [(0, spec)] if !matches!(spec.distribution, Distribution::Arbitrary(_)))
 }
 
 impl Waiters {
@@ -100,8 +117,8 @@ impl Waiters {
             return;
         }
         let (touched, jobs) = (&core.state.touched, &core.state.jobs);
-        let families = touched.jobs.iter().filter_map(|id| jobs.get(id)).flat_map(|job| [job.id, job.family()]);
-        let changed: BTreeSet<JobId> = families.chain(touched.steps.iter().map(|key| key.job)).collect();
+        let changed = touched.jobs.iter().chain(touched.steps.iter().map(|key| &key.job)).filter_map(|id| jobs.get(id));
+        let changed: BTreeSet<JobId> = changed.flat_map(|job| [job.id, job.family(), job.leader()]).collect();
         for id in changed {
             let (mut busy, mut still_waiting) = (None, Vec::new());
             for (wait, responder) in self.by_job.remove(&id).unwrap_or_default() {

@@ -2,14 +2,17 @@
 
 use std::{collections::HashSet, path::Path};
 
-use muster_scheduler::{core::Core, state::State};
+use muster_scheduler::{
+    core::{Account, Core, Dispatch},
+    state::State,
+};
 use muster_schemas::{
     api::scheduler::{Action, Control, Filter, StartStep, Submit},
     codec,
     config::Loader,
     event::{Event, PartEnd},
     ids::{Incarnation, JobId, Name, Selector, StepId, StepKey, Token, Uid},
-    job::{ArraySpec, Batch, Exit, JobSpec, JobState, Owner},
+    job::{ArraySpec, Batch, Exit, JobSpec, JobState},
     node::{Inventory, Load},
     orders::{EndedPart, Order, Report},
     request::{self, Chunk, NodeRange, Request},
@@ -20,16 +23,18 @@ use muster_schemas::{
 };
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 
-const CONFIG: &str = "MinJobAge=100\nNodeName=n[0-1] CPUs=4 RealMemory=400\nNodeName=n2 CPUs=8 RealMemory=200\n\
+const CONFIG: &str = "MinJobAge=100\nProlog=/p\nEpilog=/e\nNodeName=n[0-1] CPUs=4 RealMemory=400\nNodeName=n2 CPUs=8 RealMemory=200\n\
                       PartitionName=main Nodes=ALL Default=YES\nPartitionName=side Nodes=n[1-2]";
 
 #[derive(Clone, Debug)]
 enum Happening {
     Submit {
-        request: Request,
+        request: Box<Request>,
         tasks: Option<(u32, Option<u32>)>,
         waits_for: Option<(&'static str, u64)>,
         side: bool,
+        /// The request of a second component.
+        second: Option<Box<Request>>,
     },
     Step {
         job: u64,
@@ -77,11 +82,12 @@ fn happenings() -> impl Strategy<Value = Happening> {
         Action::Cancel,
         Action::Hold { by_user: true },
         Action::Release,
-        Action::Requeue { hold: false },
+        Action::Requeue { hold: None },
+        Action::Suspend,
     ]);
     prop_oneof![
-        6 => (requests(), option::weighted(0.3, (0..5u32, option::of(1..3u32))), option::weighted(0.3, (kinds, 1..12u64)), any::<bool>())
-            .prop_map(|(request, tasks, waits_for, side)| Happening::Submit { request, tasks, waits_for, side }),
+        6 => (requests().prop_map(Box::new), option::weighted(0.3, (0..5u32, option::of(1..3u32))), option::weighted(0.3, (kinds, 1..12u64)), any::<bool>(), option::weighted(0.2, requests().prop_map(Box::new)))
+            .prop_map(|(request, tasks, waits_for, side, second)| Happening::Submit { request, tasks, waits_for, side, second }),
         3 => (1..12u64, 1..4u32, any::<bool>()).prop_map(|(job, tasks, exact)| Happening::Step { job, tasks, exact }),
         3 => (1..12u64, option::of(0..5u32), actions).prop_map(|(job, task, action)| Happening::Act { job, task, action }),
         6 => (any::<usize>(), 0..2u8).prop_map(|(which, code)| Happening::PartExits { which, code }),
@@ -123,7 +129,7 @@ impl World {
     fn end_part(&mut self, which: usize, code: u8) {
         let (node, key) = self.running.remove(which);
         let incarnation = Incarnation(self.incarnations[node[1..].parse::<usize>().unwrap()]);
-        let end = PartEnd { exit: Exit::code(code), ..PartEnd::default() };
+        let end = PartEnd { exit: Exit::code(if key.step.is_sites() { 0 } else { code }), ..PartEnd::default() };
         self.core.report(&node, Report::Ended { incarnation, part: EndedPart { key, end, history: Vec::new() } });
     }
 
@@ -132,23 +138,26 @@ impl World {
         self.tokens += 1;
         let token = Token(self.tokens);
         match happening {
-            Happening::Submit { request, tasks, waits_for, side } => {
+            Happening::Submit { request, tasks, waits_for, side, second } => {
                 let spec = JobSpec {
-                    request,
+                    request: *request,
                     partitions: if side { vec!["side".into(), "main".into()] } else { Vec::new() },
                     array: tasks.map(|(last, throttle)| ArraySpec { tasks: (0..=last).collect(), throttle }),
                     batch: Some(Batch::default()),
                     time_limit: Some(TimeLimit::Seconds(300)),
-                    cancel_if_hopeless: true,
+                    cancel_if_hopeless: Some(true),
                     ..JobSpec::default()
                 };
                 let dependency =
                     waits_for.map(|(kind, job)| format!("{kind}:{job}").parse().unwrap()).unwrap_or_default();
+                let components = second
+                    .into_iter()
+                    .map(|request| JobSpec { request: *request, array: None, ..spec.clone() })
+                    .collect();
                 let script = vec![(self.tokens % 3) as u8].into();
                 let submitted = self.core.submit(
-                    Owner::default(),
-                    &[],
-                    Submit { token, spec, script, dependency, ..Submit::default() },
+                    &Account::default(),
+                    Submit { token, components, spec, script, dependency, ..Submit::default() },
                 );
                 if let Some(job) = submitted.ok().filter(|job| !job.warnings.is_empty()) {
                     self.core.control(Uid::ROOT, &[], Control::of(job.job, Action::Cancel));
@@ -161,7 +170,7 @@ impl World {
                     &StartStep {
                         job: JobId(job),
                         token,
-                        spec: StepSpec { request, ..StepSpec::default() },
+                        specs: vec![(0, StepSpec { request, ..StepSpec::default() })],
                         ..StartStep::default()
                     },
                 );
@@ -170,7 +179,10 @@ impl World {
                 self.core.control(
                     Uid::ROOT,
                     &[],
-                    Control::of(Selector { job: JobId(job), tasks: task.map(IndexSet::one), step: None }, action),
+                    Control::of(
+                        Selector { job: JobId(job), tasks: task.map(IndexSet::one), offset: None, step: None },
+                        action,
+                    ),
                 );
             }
             Happening::PartExits { which, code } if !self.running.is_empty() => {
@@ -200,7 +212,8 @@ impl World {
         self.core.schedule();
         let (batch, orders) = self.core.take_batch();
         self.journal.extend(codec::decode::<Vec<Event>>(&codec::encode(&batch.events)).unwrap());
-        for dispatch in orders {
+        let is_heard = |to: &Dispatch| to.incarnation.0 == self.incarnations[to.node[1..].parse::<usize>().unwrap()];
+        for dispatch in orders.into_iter().filter(is_heard) {
             if let Order::Launch(launch) = codec::decode(&dispatch.order).unwrap() {
                 let (job, part) = (&launch.job.0, (dispatch.node, launch.step.key));
                 assert!(self.ever_launched.insert(part.clone()), "{part:?} was launched twice");
@@ -232,7 +245,11 @@ fn check(state: &State) {
     assert_eq!(state.blobs.len(), state.index.blob_users.len());
     let holding = || state.jobs.values().filter(|job| job.state.holds_resources());
     for node in &state.config.nodes {
-        let shares = holding().flat_map(|job| &job.shares).filter(|share| share.node == node.name);
+        // A suspended job has no CPUs, and one that is ended while suspended takes them back to die on.
+        let shares = holding()
+            .filter(|job| job.pauses == Default::default())
+            .flat_map(|job| &job.shares)
+            .filter(|share| share.node == node.name);
         check_shares(shares, &node.resources, |cpu| u64::from(cpu) < node.resources.cpus);
     }
     for job in holding() {
@@ -241,7 +258,7 @@ fn check(state: &State) {
         assert!(job.resources().cpus >= request.minimum().cpus && job.node_count() >= request.min_nodes());
         assert!(job.throttle().is_none_or(|most| state.index.arrays[&job.family()].running <= most));
         for own in &job.shares {
-            let steps: Vec<_> = state.running_steps(job.id).filter(|step| step.key.step != StepId::Batch).collect();
+            let steps: Vec<_> = state.running_steps(job.id).filter(|step| step.key.step.has_client()).collect();
             check_shares(
                 steps.iter().flat_map(|step| &step.shares).filter(|share| share.node == own.node),
                 &Resources { memory_mb: u64::MAX, ..own.resources.clone() },
@@ -257,13 +274,13 @@ fn an_old_allocation_can_still_be_abandoned() {
     let request =
         Request { chunks: vec![Chunk { each: Resources::new(1, 1), ..Chunk::default() }], ..Request::default() };
     let submit = Submit { token: Token(0), spec: JobSpec { request, ..JobSpec::default() }, ..Submit::default() };
-    let job = world.core.submit(Owner::default(), &[], submit).unwrap().job;
+    let job = world.core.submit(&Account::default(), submit).unwrap().job;
     for happening in [Happening::TimePasses(10_000), Happening::Restart, Happening::TimePasses(10_000)] {
         world.happen(happening);
         world.commit();
     }
     world.core.abandon(Uid::ROOT, Token(0));
-    assert_eq!(world.core.state.jobs[&job].state, JobState::Cancelled);
+    assert_eq!(world.core.state.jobs[&job].outcome.unwrap().state, JobState::Cancelled);
 }
 
 proptest! {
@@ -279,6 +296,9 @@ proptest! {
         let filter = Filter { states: vec![JobState::Pending, JobState::Completing], ..Filter::default() };
         world.core.control(Uid::ROOT, &[], Control { filter, action: Action::Release });
         world.commit();
+        let filter = Filter { states: vec![JobState::Suspended], ..Filter::default() };
+        world.core.control(Uid::ROOT, &[], Control { filter, action: Action::Resume });
+        world.commit();
         while !world.running.is_empty() {
             world.end_part(0, 0);
             world.commit();
@@ -286,7 +306,7 @@ proptest! {
         let state = &world.core.state;
         let stuck: Vec<_> = state.jobs.values().filter(|job| !job.state.is_final()).collect();
         prop_assert!(stuck.is_empty(), "{stuck:#?}");
-        prop_assert!(state.index.nodes.iter().all(|node| node.allocated == Resources::default() && node.parts.is_empty()));
+        prop_assert!(state.index.nodes.iter().all(|node| node.room.allocated == Resources::default() && node.parts.is_empty()));
 
         let mut replayed = State::default();
         world.journal.iter().for_each(|event| replayed.apply(event));

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -15,15 +16,16 @@ use muster_bus::{
     Bus, Request, Responder,
     frames::{self, AsyncFrames},
 };
-use muster_host::{files, machine, roles};
+use muster_host::{errands, files, machine, roles};
 use muster_schemas::{
     api::{
         Call, Refusal,
-        node::{ReadOutput, Resize, WriteInput},
+        node::{Interject, Overhear, ReadOutput, Resize, WriteInput},
     },
     codec,
     directory::{ClusterDir, Role},
-    ids::{Incarnation, Name, StepId, StepKey, Uid},
+    errand::Errand,
+    ids::{Incarnation, Name, StepId, StepKey, Token, Uid},
     job::JobState,
     local::{ToNode, ToProfiler, ToSteps},
     node::Containment,
@@ -36,6 +38,7 @@ use muster_schemas::{
 use tracing::{error, info_span, warn};
 
 use crate::{
+    echo::Echo,
     prepare::Preparer,
     protocol::{FromKeeper, ToKeeper, socket_name},
     scripts::Scripts,
@@ -90,12 +93,17 @@ struct Part {
     script: Option<String>,
     reader: Option<(u64, Responder)>,
     writer: Option<(u64, Responder)>,
+    /// The token of the last input from another than its client.
+    interjected: Option<Token>,
 }
 
 struct Steps {
     bus: Bus,
     preparer: Preparer,
     parts: HashMap<StepKey, Part>,
+    /// After the part's owner. One that is listened to outlasts its part for a while.
+    echoes: HashMap<StepKey, (Uid, Echo)>,
+    health_turn: Arc<tokio::sync::Mutex<()>>,
     to_keeper: UnboundedSender<ToKeeper>,
     to_profiler: UnboundedSender<ToProfiler>,
     to_node: UnboundedSender<ToNode>,
@@ -104,7 +112,13 @@ struct Steps {
 pub async fn start(bus: Bus, dir: ClusterDir, node: Name, keeper: Keeper, wiring: Wiring) -> Result<()> {
     let requests = bus.serve(Service::Steps(node.clone())).await?;
     let scripts = Scripts::open(dir.spool(&node).join("scripts"))?;
-    let preparer = Preparer { dir, node, scripts, machine_cpus: machine::cpus()?, groups: HashMap::new() };
+    let preparer = Preparer {
+        dir,
+        node,
+        scripts,
+        machine_cpus: crate::binding::by_socket_and_core(machine::cpus()?),
+        groups: HashMap::new(),
+    };
     let (mut sink, news) = keeper.frames.split();
     let (to_keeper, queued) = mpsc::unbounded::<ToKeeper>();
     actix::spawn(async move { sink.send_all(&mut queued.map(|message| Ok(codec::encode(&message)))).await });
@@ -117,7 +131,16 @@ pub async fn start(bus: Bus, dir: ClusterDir, node: Name, keeper: Keeper, wiring
         context.add_stream(orders);
         context.add_stream(requests);
         context.add_stream(from_profiler);
-        Steps { bus, preparer, parts: HashMap::new(), to_keeper, to_profiler, to_node }
+        Steps {
+            bus,
+            preparer,
+            parts: HashMap::new(),
+            echoes: HashMap::new(),
+            health_turn: Arc::default(),
+            to_keeper,
+            to_profiler,
+            to_node,
+        }
     });
     Ok(())
 }
@@ -143,7 +166,10 @@ impl Steps {
     }
 
     fn track(&mut self, key: StepKey, owner: Uid, script: Option<String>) {
-        self.parts.entry(key).or_insert(Part { owner, script, reader: None, writer: None });
+        self.parts.entry(key).or_insert(Part { owner, script, reader: None, writer: None, interjected: None });
+        if key.step.is_users() && key.step.has_client() {
+            self.echoes.entry(key).or_insert((owner, Echo::default()));
+        }
     }
 
     fn part_of(&mut self, uid: Uid, key: StepKey) -> Result<&mut Part, Refusal> {
@@ -162,6 +188,30 @@ impl Steps {
             Err(refusal) => bus.send(request.responder.refuse(refusal)),
         }
         None
+    }
+
+    fn check_health(&self, mut errand: Errand) {
+        errand.variables.push(("SLURMD_NODENAME".into(), self.preparer.node.to_string()));
+        let (dir, turn) = (self.preparer.dir.clone(), self.health_turn.clone().try_lock_owned());
+        actix::spawn(async move {
+            // One that is still running makes this one needless.
+            if let Ok(_turn) = turn {
+                let _ = errands::run(errand, &dir).await.inspect_err(|problem| warn!("health check: {problem:#}"));
+            }
+        });
+    }
+
+    fn overhear(&mut self, request: Request) {
+        let uid = request.responder.uid;
+        let found = request.decode().and_then(|Overhear { key, piece, .. }| match self.echoes.get_mut(&key) {
+            Some((owner, echo)) if [*owner, Uid::ROOT].contains(&uid) => Ok((piece, echo)),
+            Some(_) => Err(Refusal::Denied),
+            None => Err(Refusal::UnknownStep),
+        });
+        match found {
+            Ok((piece, echo)) => echo.listen(piece, request.responder, &self.bus),
+            Err(refusal) => self.bus.send(request.responder.refuse(refusal)),
+        }
     }
 
     fn stop_notice(&self, key: StepKey, stop: Stop) -> String {
@@ -198,6 +248,9 @@ impl StreamHandler<Order> for Steps {
                 ToKeeper::Stop(key, (!stop.at_once).then_some(grace_seconds), self.stop_notice(key, stop))
             }
             Order::Forget(key) => ToKeeper::Forget(key),
+            Order::Freeze { key, is_frozen } => ToKeeper::Freeze(key, is_frozen),
+            Order::Notify { key, text } => ToKeeper::Notify(key, text),
+            Order::CheckHealth(errand) => return self.check_health(errand),
         };
         self.tell_keeper(message);
     }
@@ -220,6 +273,15 @@ impl StreamHandler<Request> for Steps {
                 admitted.map(|(call, responder)| {
                     self.bus.send(responder.reply::<Resize>(Ok(())));
                     ToKeeper::Resize(call.key, call.size)
+                })
+            }
+            Overhear::VERB => return self.overhear(request),
+            Interject::VERB => {
+                let bus = self.bus.clone();
+                self.admit(request, |call: &Interject| call.key).and_then(|(call, responder, part)| {
+                    bus.send(responder.reply::<Interject>(Ok(())));
+                    (part.interjected.replace(call.token) != Some(call.token))
+                        .then_some(ToKeeper::Interject(call.key, call.rank, call.bytes))
                 })
             }
             _ => return self.bus.send(request.refuse_verb()),
@@ -252,6 +314,7 @@ impl StreamHandler<FromKeeper> for Steps {
             FromKeeper::Adopted => {
                 self.tell_profiler(ToProfiler::Adopted);
                 context.run_interval(SWEEP_INTERVAL, |steps, _| {
+                    steps.echoes.retain(|_, (_, echo)| echo.gone.is_none_or(|since| since.elapsed() < SWEEP_INTERVAL));
                     steps
                         .preparer
                         .scripts
@@ -260,6 +323,7 @@ impl StreamHandler<FromKeeper> for Steps {
             }
             FromKeeper::Ended(key, remains) => self.tell_profiler(ToProfiler::Finish(key, remains)),
             FromKeeper::Output(key, piece, output) => {
+                self.echoes.get_mut(&key).into_iter().for_each(|(_, echo)| echo.add(piece, &output, &self.bus));
                 if let Some((_, reader)) =
                     self.parts.get_mut(&key).and_then(|part| part.reader.take_if(waiting_for(piece)))
                 {
@@ -274,6 +338,10 @@ impl StreamHandler<FromKeeper> for Steps {
                 }
             }
             FromKeeper::Gone(key) => {
+                match self.echoes.get_mut(&key) {
+                    Some((_, echo)) if echo.was_listened_to => echo.close(&self.bus),
+                    _ => _ = self.echoes.remove(&key),
+                }
                 let waiting = self.parts.remove(&key).into_iter().flat_map(|part| [part.reader, part.writer]).flatten();
                 waiting.for_each(|(_, responder)| self.bus.send(responder.refuse(Refusal::UnknownStep)));
             }

@@ -1,41 +1,76 @@
 //! Which CPUs and NUMA nodes each task gets.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, ensure};
 use muster_schemas::{
-    step::{Binding, CpuBinding, MemoryNodes},
+    step::{Binding, CpuBinding, Domain, MemoryNodes, SocketOrder},
     text::IndexSet,
 };
 
 pub struct Binder<'a> {
-    pub binding: &'a Binding,
-    /// The step's CPUs on this node, by the kernel's numbers.
-    pub step_cpus: &'a [u32],
-    pub cpus_per_task: usize,
-    pub node: &'a str,
+    binding: &'a Binding,
+    /// The step's CPUs on this node, by the kernel's numbers, in the order in which tasks get them.
+    step_cpus: Vec<u32>,
+    cpus_per_task: usize,
+    node: &'a str,
 }
 
 pub struct Bound {
     pub cpus: Option<IndexSet>,
     pub memory_nodes: Option<(IndexSet, bool)>,
     pub report: String,
+    /// `NAME=value` entries, each ended by a NUL byte.
+    pub variables: String,
 }
 
 pub fn set_of(numbers: impl IntoIterator<Item = u32>) -> IndexSet {
     numbers.into_iter().collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-impl Binder<'_> {
+/// The CPUs that share a core, socket or NUMA node with this one.
+fn neighbours(cpu: u32, domain: Domain) -> IndexSet {
+    match domain {
+        Domain::Core => system_list(&format!("cpu/cpu{cpu}/topology/thread_siblings_list")),
+        Domain::Socket => system_list(&format!("cpu/cpu{cpu}/topology/core_siblings_list")),
+        Domain::Numa => numa_nodes().map(|(_, cpus)| cpus).find(|cpus| cpus.contains(cpu)).unwrap_or_default(),
+    }
+}
+
+/// So that consecutive numbers of the scheduler's are the threads of one core.
+pub fn by_socket_and_core(mut cpus: Vec<u32>) -> Vec<u32> {
+    cpus.sort_by_cached_key(|cpu| [Domain::Socket, Domain::Core].map(|domain| neighbours(*cpu, domain).first()));
+    cpus
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(binding: &'a Binding, step_cpus: &[u32], cpus_per_task: usize, node: &'a str) -> Self {
+        let mut step_cpus = step_cpus.to_vec();
+        if binding.sockets != SocketOrder::Block {
+            let (turn, mut dealt) =
+                (if binding.sockets == SocketOrder::Cyclic { cpus_per_task } else { 1 }, HashMap::new());
+            step_cpus.sort_by_cached_key(|cpu| {
+                let place =
+                    dealt.entry(neighbours(*cpu, Domain::Socket).first()).and_modify(|place| *place += 1).or_insert(0);
+                *place / turn.max(1)
+            });
+        }
+        Self { binding, step_cpus, cpus_per_task, node }
+    }
+
     pub fn bind(&self, rank: u32, local: usize) -> Result<Bound> {
         let in_turn = |sets: &[IndexSet]| sets.iter().cycle().nth(local).cloned();
         // An overcommitted step may ask for any number of CPUs for each task.
         let count = self.step_cpus.len().max(1);
         let each = self.cpus_per_task.min(count);
+        let own = || self.step_cpus.iter().copied().cycle().skip(local * each % count).take(each);
         let cpus = match &self.binding.cpus {
             CpuBinding::None => None,
-            CpuBinding::Split => {
-                Some(set_of(self.step_cpus.iter().copied().cycle().skip(local * each % count).take(each)))
+            CpuBinding::Split => Some(set_of(own())),
+            CpuBinding::Whole(domain) => {
+                let wide: Vec<IndexSet> = own().map(|cpu| neighbours(cpu, *domain)).collect();
+                let near = self.step_cpus.iter().copied().filter(|cpu| wide.iter().any(|set| set.contains(*cpu)));
+                Some(set_of(own().chain(near)))
             }
             CpuBinding::Sets(sets) => in_turn(sets),
         };
@@ -68,18 +103,33 @@ impl Binder<'_> {
         if self.binding.report_memory {
             line("mem-bind", nodes.as_ref().unwrap_or(&set_of(numa_nodes().map(|(node, _)| node))), nodes.is_some());
         }
-        Ok(Bound { cpus, memory_nodes: nodes.map(|nodes| (nodes, self.binding.prefer_memory)), report })
+        let mut variables = String::new();
+        for (kind, set, is_verbose) in
+            [("CPU", &cpus, self.binding.report_cpus), ("MEM", &nodes, self.binding.report_memory)]
+        {
+            let Some(list) = set.as_ref().map(mask) else { continue };
+            let (verbosity, form) =
+                (if is_verbose { "verbose" } else { "quiet" }, format!("mask_{}:", kind.to_lowercase()));
+            for (name, value) in [("VERBOSE", verbosity), ("TYPE", &form), ("LIST", &list)] {
+                variables += &format!("SLURM_{kind}_BIND_{name}={value}\0");
+            }
+        }
+        Ok(Bound { variables, cpus, memory_nodes: nodes.map(|nodes| (nodes, self.binding.prefer_memory)), report })
     }
+}
+
+fn system_list(file: &str) -> IndexSet {
+    std::fs::read_to_string(format!("/sys/devices/system/{file}"))
+        .unwrap_or_default()
+        .trim()
+        .parse()
+        .unwrap_or_default()
 }
 
 /// Each with its CPUs.
 fn numa_nodes() -> impl Iterator<Item = (u32, IndexSet)> {
-    let read = |file: &str| -> IndexSet {
-        let text = std::fs::read_to_string(format!("/sys/devices/system/node/{file}")).unwrap_or_default();
-        text.trim().parse().unwrap_or_default()
-    };
-    let online: Vec<u32> = read("online").iter().collect();
-    online.into_iter().map(move |node| (node, read(&format!("node{node}/cpulist"))))
+    let online: Vec<u32> = system_list("node/online").iter().collect();
+    online.into_iter().map(move |node| (node, system_list(&format!("node/node{node}/cpulist"))))
 }
 
 fn mask(set: &IndexSet) -> String {

@@ -3,6 +3,7 @@
 
 mod actor;
 mod binding;
+mod echo;
 pub mod keeper;
 mod prepare;
 mod protocol;

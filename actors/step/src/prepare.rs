@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
+use muster_host::errands;
 use muster_schemas::{
     codec,
     directory::ClusterDir,
@@ -21,6 +22,8 @@ use muster_schemas::{
     step::{Context, Stream, Streams},
     text::{pattern, size::MIB},
 };
+
+use nix::unistd;
 
 use crate::{
     binding::{Binder, set_of},
@@ -34,7 +37,7 @@ pub struct Preparer {
     pub dir: ClusterDir,
     pub node: Name,
     pub scripts: Scripts,
-    /// The kernel's numbers for the CPUs that the node may use.
+    /// The kernel's numbers for the CPUs that the node may use, by socket and core.
     pub machine_cpus: Vec<u32>,
     pub groups: HashMap<(Uid, u32), (Vec<u32>, Instant)>,
 }
@@ -48,13 +51,27 @@ impl Preparer {
             .position(|share| share.node == self.node)
             .context("the step has no share of this node")?;
         let (share, ranks) = (&step.shares[index], step.ranks().swap_remove(index));
-        let context: Context = codec::decode(&launch.context).context("cannot read the job's environment")?;
-        let mut variables = Variables::of_job(job, &launch.cluster, &self.dir);
-        variables.add_step(job, step, index, &ranks);
+        let (context, variables, owner) = match step.key.step {
+            site @ (StepId::Prolog | StepId::Epilog) => {
+                let mut variables = Variables::for_site_program(job, &format!("{site}_slurmd"));
+                variables.add_cluster(&launch.cluster, &self.dir);
+                variables.set("SLURMD_NODENAME", &self.node);
+                variables.set("PATH", errands::search_path(&self.dir));
+                let (uid, gid) = (Uid(unistd::geteuid().as_raw()), unistd::getegid().as_raw());
+                (Context::default(), variables, &Owner { uid, gid, ..Owner::default() })
+            }
+            _ => {
+                let context: Context = codec::decode(&launch.context).context("cannot read the job's environment")?;
+                let mut variables = Variables::of_job(job, &launch.components.0, &launch.cluster, &self.dir);
+                variables.add_step(job, step, index, &ranks);
+                context.umask.into_iter().for_each(|mask| variables.set("SLURM_UMASK", format_args!("{mask:04o}")));
+                (context, variables, &job.spec.owner)
+            }
+        };
+        let is_passed_on = |(limit, _): &(u32, u64)| {
+            context.limits_are_chosen || launch.propagated.as_ref().is_none_or(|some| some.contains(limit))
+        };
 
-        context.umask.into_iter().for_each(|mask| variables.set("SLURM_UMASK", format_args!("{mask:04o}")));
-
-        let owner = &job.spec.owner;
         let mut script = None;
         let (command, work_dir, streams) = match job.spec.batch.as_ref().zip(launch.script) {
             Some((batch, text)) => {
@@ -73,12 +90,7 @@ impl Preparer {
             share.cpu_ids.iter().map(|id| self.machine_cpus.get(id as usize).copied()).collect();
         let own_cpus = own_cpus.filter(|_| is_real);
         let step_cpus = own_cpus.as_deref().unwrap_or(&self.machine_cpus);
-        let binder = Binder {
-            binding: &step.spec.binding,
-            step_cpus,
-            cpus_per_task: step.cpus_per_task() as usize,
-            node: &self.node,
-        };
+        let binder = Binder::new(&step.spec.binding, step_cpus, step.cpus_per_task() as usize, &self.node);
         let values =
             pattern::Values { node: &self.node, node_index: index as u32, ..job.pattern_values(step.key.step) };
         let mut files = Files { streams, work_dir, values, truncated: HashSet::new() };
@@ -93,7 +105,7 @@ impl Preparer {
             tasks.push(TaskPlan {
                 rank,
                 command,
-                environment: format!("SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0").into(),
+                environment: format!("SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0{}", bound.variables).into(),
                 streams: files.endpoints(rank),
                 terminal: streams.terminal.filter(|_| rank == 0),
                 cpus: bound.cpus,
@@ -123,7 +135,9 @@ impl Preparer {
             environment: environment(&context.environment, &variables),
             work_dir: work_dir.clone(),
             umask: context.umask,
-            limits: context.limits,
+            limits: context.limits.iter().copied().filter(is_passed_on).collect(),
+            prologs: [&launch.task_prolog, &step.spec.task_prolog].into_iter().flatten().cloned().collect(),
+            epilogs: [&step.spec.task_epilog, &launch.task_epilog].into_iter().flatten().cloned().collect(),
             job_memory_bytes,
             step_memory_bytes,
             cpus: own_cpus.map(set_of),
@@ -165,7 +179,7 @@ fn environment(inherited: &[u8], variables: &Variables) -> Bytes {
         }
     }
     let tmpdir = (!has_tmpdir).then_some(("TMPDIR", "/tmp"));
-    for (name, value) in variables.0.iter().map(|(name, value)| (*name, value.as_str())).chain(tmpdir) {
+    for (name, value) in variables.0.iter().map(|(name, value)| (&**name, value.as_str())).chain(tmpdir) {
         [name, "=", value.split('\0').next().unwrap_or_default(), "\0"]
             .iter()
             .for_each(|part| all.extend_from_slice(part.as_bytes()));
@@ -184,6 +198,7 @@ struct Files<'a> {
 impl Files<'_> {
     fn endpoints(&mut self, rank: u32) -> [Endpoint; 3] {
         let Streams { input, output, error, append, .. } = self.streams;
+        let append = *append == Some(true);
         let error = match error.as_ref().unwrap_or(output) {
             same @ Stream::File(_) if same == output => Endpoint::Output,
             other => self.endpoint(other, rank, !append),

@@ -24,6 +24,9 @@ pub enum ToKeeper {
     Signal(StepKey, i32, Reach),
     /// SIGKILL follows SIGTERM after this many seconds, or comes at once. The text says why.
     Stop(StepKey, Option<u32>, String),
+    Freeze(StepKey, bool),
+    Notify(StepKey, String),
+    Interject(StepKey, Option<u32>, Bytes),
     OverMemory(StepKey),
     Warn(StepKey, String),
     Read(StepKey, u64),
@@ -66,6 +69,9 @@ pub struct PartPlan {
     pub cpus: Option<IndexSet>,
     /// Where Muster's own messages to the user go. Unset: to the client.
     pub notices: Option<Endpoint>,
+    /// The programs to run before each task, and after it.
+    pub prologs: Vec<String>,
+    pub epilogs: Vec<String>,
     pub tasks: Vec<TaskPlan>,
 }
 

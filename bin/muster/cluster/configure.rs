@@ -55,7 +55,7 @@ impl Wishes {
             (name, machine::cpus()?.len() as u64, machine::memory_mb()?.0)
         };
         Ok(format!(
-            "# After an edit, run `muster up` or `scontrol reconfigure`.\nClusterName=muster\nDefMemPerCPU={}\n\
+            "# After an edit, run `muster up` or `scontrol reconfigure`.\nClusterName=muster\nScronParameters=enable\nDefMemPerCPU={}\n\
              NodeName={names} CPUs={cpus} RealMemory={memory}\nPartitionName=main Nodes=ALL Default=YES\n",
             (memory / cpus).max(1)
         ))

@@ -23,8 +23,7 @@ fn page() -> String {
     });
     let sections = [
         "# Compatibility\n\nThis page is generated from the option, field and key tables. What Slurm 26.05 has and is not listed as there \
-         is refused by name.\nThese commands are missing: `sacctmgr`, `sattach`, `sbcast`, `scrontab`, `sdiag`, `sprio`, `sreport`, \
-         `sshare` and `strigger`.\n[Commands](commands.md) has the differences in behaviour.\n"
+         is refused by name.\nThese commands are missing: `sacctmgr`, `sprio`, `sreport` and `sshare`.\n[Commands](commands.md) has the differences in behaviour.\n"
             .into(),
         submit::SBATCH.describe(),
         submit::SRUN.describe(),
@@ -36,7 +35,9 @@ fn page() -> String {
         columns("Columns", nodes::FIELDS),
         scancel::SCANCEL.describe(),
         scontrol::SCONTROL.describe(),
+list("Keys of a job's update", scontrol::update::JOB_KEYS.split(' ')),
         list("Refused commands", scontrol::UNSUPPORTED.split(' ')),
+sattach::SATTACH.describe(), sbcast::SBCAST.describe(), scrontab::SCRONTAB.describe(), sdiag::SDIAG.describe(), strigger::STRIGGER.describe(),
         sacct::SACCT.describe(),
         columns("Columns", accounted::of_sacct()),
         sstat::SSTAT.describe(),

@@ -6,9 +6,13 @@ mod fields;
 mod json;
 mod sacct;
 mod salloc;
+mod sattach;
 mod sbatch;
+mod sbcast;
 mod scancel;
 mod scontrol;
+mod scrontab;
+mod sdiag;
 mod seff;
 mod sieves;
 mod signals;
@@ -16,6 +20,7 @@ mod sinfo;
 mod squeue;
 mod srun;
 mod sstat;
+mod strigger;
 mod submit;
 mod values;
 
@@ -24,15 +29,20 @@ use std::ffi::OsString;
 /// Takes the arguments and returns the exit code.
 type Run = fn(Vec<OsString>) -> anyhow::Result<u8>;
 
-pub const COMMANDS: [(&str, Run); 10] = [
+pub const COMMANDS: &[(&str, Run)] = &[
     ("sacct", sacct::run),
     ("salloc", salloc::run),
+    ("sattach", sattach::run),
     ("sbatch", sbatch::run),
+    ("sbcast", sbcast::run),
     ("scancel", scancel::run),
     ("scontrol", scontrol::run),
+    ("scrontab", scrontab::run),
+    ("sdiag", sdiag::run),
     ("seff", seff::run),
     ("sinfo", sinfo::run),
     ("squeue", squeue::run),
     ("srun", srun::run),
     ("sstat", sstat::run),
+    ("strigger", strigger::run),
 ];

@@ -1,16 +1,21 @@
 //! `sacct`: jobs and steps from accounting.
 
-use std::{collections::HashSet, ffi::OsString, rc::Rc};
+use std::{collections::HashSet, ffi::OsString, io::Write, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, add, flag, items, put, value},
+    options::{Command, Opt, add, flag, hint, items, put, value},
     users,
 };
+use muster_bus::client::Client;
 use muster_schemas::{
-    api::{accounting::QueryJobs, scheduler::Filter},
+    accounting::{JobRecord, Kept},
+    api::{
+        accounting::{GetKept, QueryJobs},
+        scheduler::Filter,
+    },
     ids::{Selector, Uid},
     text::{duration, size, timestamp::Lean},
     time::Time,
@@ -47,7 +52,10 @@ pub(super) struct Options {
     jobs_only: bool,
     notation: Option<Notation>,
     truncate: bool,
-    clusters: Vec<String>,
+    clusters: values::Clusters,
+    each_task: bool,
+    expands_patterns: bool,
+    kept: Option<Kept>,
 }
 
 fn unit(letter: &str) -> Result<Units> {
@@ -60,15 +68,15 @@ const TABLE: &[Opt<Options>] = &[
     value("A,accounts", "accounts", "only jobs of these accounts")
         .does(|o, v| add(&mut o.query.filter.accounts, items(&v.to_lowercase()))),
     flag("L,allclusters", "jobs of all clusters, of which there is one")
-        .does(|_, _| Ok(())),
+        .does(hint),
     flag("X,allocations", "jobs without their steps")
         .does(|o, _| put(&mut o.jobs_only, true)),
     flag("a,allusers", "every user's jobs")
         .does(|o, _| put(&mut o.all_users, true)),
     flag("b,brief", "only id, state and exit code")
         .does(|o, _| add(&mut o.how.fields, ["JobID,State,ExitCode".into()])),
-    value("M,clusters", "names", "this cluster's name, or all")
-        .does(|o, v| add(&mut o.clusters, items(v))),
+    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+        .does(|o, v| o.clusters.add(v)),
     value("delimiter", "text", "what -p and -P put between fields")
         .does(|o, v| put(&mut o.how.delimiter, v.to_owned())),
     flag("D,duplicates", "every attempt of a requeued job")
@@ -86,7 +94,7 @@ const TABLE: &[Opt<Options>] = &[
     flag("json", "print the records as JSON")
         .does(|o, _| put(&mut o.notation, Notation::Json)),
     flag("local", "only this cluster, as always")
-        .does(|_, _| Ok(())),
+        .does(hint),
     flag("l,long", "many columns")
         .does(|o, _| add(&mut o.how.fields, [LONG.into()])),
     value("name", "names", "only jobs of these names")
@@ -125,19 +133,45 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.query.filter.wckeys, items(v))),
     flag("yaml", "print the records as YAML")
         .does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    flag("array", "a line for each pending task of an array")
+        .does(|o, _| put(&mut o.each_task, true)),
+    flag("B,batch-script", "print the job's script, if AccountingStoreFlags keeps it")
+        .does(|o, _| put(&mut o.kept, Kept::Script)),
+    value("C,constraints", "features", "only jobs whose constraint has all these")
+        .does(|o, v| add(&mut o.sieve.features, items(v))),
+    flag("env-vars", "print the job's variables, if AccountingStoreFlags keeps them")
+        .does(|o, _| put(&mut o.kept, Kept::Environment)),
+    flag("expand-patterns", "fill in the patterns of file names")
+        .does(|o, _| put(&mut o.expands_patterns, true)),
+    flag("federation", "the federation, which is this cluster alone")
+        .does(hint),
+    flag("use-local-uid", "a hint, with no effect")
+        .does(hint),
+    flag("v,verbose", "a hint, with no effect")
+        .does(hint),
 ];
 
-pub(super) static SACCT: Command<Options> = Command::new(
-    "sacct",
-    "",
-    TABLE,
-    "array x,associations B,batch-script c,completion C,constraints env-vars expand-patterns federation f,file F,flags \
-     q,qos R,reason use-local-uid v,verbose whole-hetjob",
-);
+pub(super) static SACCT: Command<Options> =
+    Command::new("sacct", "", TABLE, "x,associations c,completion f,file F,flags q,qos R,reason whole-hetjob");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { mut query, sieve, how, has_states, all_users, jobs_only, notation, truncate, clusters }, operands) =
-        SACCT.read(arguments)?;
+    let (
+        Options {
+            mut query,
+            sieve,
+            how,
+            has_states,
+            all_users,
+            jobs_only,
+            notation,
+            truncate,
+            clusters,
+            each_task,
+            expands_patterns,
+            kept,
+        },
+        operands,
+    ) = SACCT.read(arguments)?;
     ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
     if how.list_fields {
         return layout::list_names(of_sacct());
@@ -168,11 +202,16 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
 
     let mut client = locate::connect()?;
     let mut records = client.call(&query)?;
-    if let Some(other) = clusters.iter().find(|name| !["all", "-1", &records.cluster].contains(&name.as_str())) {
-        anyhow::bail!("this cluster is {}, and knows no cluster {other}", records.cluster);
+    clusters.check(&records.cluster)?;
+    if let Some(kind) = kept {
+        ensure!(!query.filter.jobs.is_empty(), "-B and --env-vars need -j");
+        return print_kept(&mut client, kind, &records.jobs);
     }
     let mut style = Style::new(how.units);
-    style.cluster = records.cluster;
+    (style.cluster, style.expands_patterns) = (records.cluster, expands_patterns);
+    if each_task {
+        records.jobs = records.jobs.into_iter().flat_map(unfold).collect();
+    }
     records.jobs.retain(|job| !is_hopeless && sieve.passes(job));
     let runs =
         records.jobs.iter_mut().flat_map(|job| job.steps.iter_mut().map(|step| &mut step.run).chain([&mut job.run]));
@@ -183,6 +222,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if let Some(notation) = notation {
         return super::json::print(
             notation,
+            &style.cluster,
             "jobs",
             records.jobs.iter().map(|job| super::json::accounted(job, !jobs_only, &style)),
         );
@@ -196,5 +236,28 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         own_row.into_iter().chain(steps).map(move |step| Row { job: job.clone(), step, pids: None })
     });
     report.print(rows, &how, &style)?;
+    Ok(0)
+}
+
+fn unfold(job: JobRecord) -> Vec<JobRecord> {
+    let Some(tasks) = job.array_id.parse::<Selector>().ok().and_then(|id| id.tasks) else { return vec![job] };
+    tasks.iter().map(|task| JobRecord { array_id: format!("{}_{task}", job.family), ..job.clone() }).collect()
+}
+
+fn print_kept(client: &mut Client, kind: Kept, jobs: &[JobRecord]) -> Result<u8> {
+    let mut out = std::io::stdout().lock();
+    for job in jobs {
+        let title = if kind == Kept::Script { "Batch Script for" } else { "Environment used for" };
+        let id = if job.array_id.is_empty() { job.id.to_string() } else { job.array_id.clone() };
+        let text = client.call(&GetKept { job: job.family, kind })?;
+        writeln!(
+            out,
+            "{title} {id}{}\n{}",
+            if kind == Kept::Script { "" } else { " (must be batch to display)" },
+            "-".repeat(80)
+        )?;
+        let line_ends = |byte| if byte == 0 && kind == Kept::Environment { b'\n' } else { byte };
+        out.write_all(&text.map_or(b"NONE\n".into(), |text| text.into_iter().map(line_ends).collect::<Vec<u8>>()))?;
+    }
     Ok(0)
 }

@@ -32,18 +32,21 @@ static IS_DONE: AtomicBool = AtomicBool::new(false);
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit_line = submit::submit_line("salloc", &arguments);
-    let (given, mut command) = SALLOC.parse(arguments)?;
-    let mut options = Options::default();
-    SALLOC.read_variables(&mut options, |_| false)?;
-    SALLOC.apply_all(&mut options, &given)?;
-    submit::check_memory_options(&given)?;
-    options.reconcile("salloc")?;
-    submit::refuse_components(&command)?;
+    let (mut options, mut components, mut command) = (Options::default(), Vec::new(), Vec::new());
+    for (given, operands) in submit::split_components(&SALLOC, arguments)? {
+        options = options.for_next_component();
+        SALLOC.read_variables(&mut options, Some)?;
+        SALLOC.apply_all(&mut options, &given)?;
+        options.reconcile("salloc", &given)?;
+        components.push(
+            options.to_submit(if options.no_shell { "no-shell" } else { "interactive" }.into(), submit_line.clone())?,
+        );
+        command = operands;
+    }
     if command.is_empty() {
         command.push(std::env::var_os("SHELL").unwrap_or("/bin/sh".into()));
     }
-    let submit = options.to_submit(if options.no_shell { "no-shell" } else { "interactive" }.into(), submit_line)?;
-
+    let submit = submit::join_components(components)?;
     let mut client = locate::connect()?;
     let job = allocation::submit(&mut client, "salloc", submit)?;
     let awaited = allocation::await_start(&mut client, "salloc", &options, job)?;
@@ -52,6 +55,9 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             "salloc: Granted job allocation {job}\nsalloc: Nodes {} are ready for job",
             request::node_list(&awaited.job.0.shares)
         );
+    }
+    if options.bell {
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), b"\x07");
     }
     if options.no_shell {
         client.leave_will(None::<&Abandon>);
@@ -68,13 +74,14 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     Ok(exit.status())
 }
 
-fn run_command(words: &[OsString], options: &Options, Awaited { cluster, job }: &Awaited) -> Result<Exit> {
+fn run_command(words: &[OsString], options: &Options, Awaited { cluster, job, components }: &Awaited) -> Result<Exit> {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).current_dir(&job.0.spec.work_dir);
     for (name, _) in std::env::vars_os().filter(|(name, _)| describes_a_job(name.as_bytes())) {
         command.env_remove(name);
     }
-    command.envs(Variables::of_job(&job.0, cluster, &locate::cluster()).0).envs(options.for_steps.iter().cloned());
+    let variables = Variables::of_job(&job.0, &components.0, cluster, &locate::cluster()).0;
+    command.envs(variables.iter().map(|(name, value)| (&**name, value))).envs(options.for_steps.iter().cloned());
     // The terminal sends its own signals to the command too, and it is the command's to decide.
     let held: SigSet =
         [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGTERM, Signal::SIGTTOU].into_iter().collect();

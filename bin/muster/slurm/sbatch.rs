@@ -3,14 +3,14 @@
 use std::{ffi::OsString, fs::File, io::Write, os::unix::ffi::OsStringExt};
 
 use anyhow::{Context, Result, ensure};
-use muster::{failure::verbatim, locate, say};
+use muster::{failure::verbatim, locate, options::Given, say};
 use muster_bus::client::{CallError, Client};
 use muster_host::config::read_up_to;
 use muster_schemas::{
     api::{
         Refusal,
         accounting::QueryJobs,
-        scheduler::{AwaitJob, Filter, Until},
+        scheduler::{AwaitJob, Filter, Ping, Until},
     },
     ids::JobId,
     job::{Batch, Exit, JobState},
@@ -22,44 +22,54 @@ use super::submit::{self, Options, SBATCH, context, directives};
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit_line = submit::submit_line("sbatch", &arguments);
-    let (given, operands) = SBATCH.parse(arguments)?;
-    submit::refuse_components(&operands[..operands.len().min(1)])?;
-    let mut options = Options::default();
-    SBATCH.apply_all(&mut options, &given)?;
-    let (script, default_name) = match (options.wrap.take(), operands.first()) {
+    let (givens, mut operands): (Vec<_>, Vec<_>) = submit::split_components(&SBATCH, arguments)?.into_iter().unzip();
+    let (operands, mut options) = (operands.pop().unwrap_or_default(), Options::default());
+    givens.iter().filter(|given| given.has("wrap")).try_for_each(|given| SBATCH.apply_all(&mut options, given))?;
+    let (script, default_name, directives) = match (options.wrap.take(), operands.first()) {
         (Some(command), operand) => {
             operand.into_iter().try_for_each(|word| directives::check_typography(&word.to_string_lossy()))?;
             ensure!(operand.is_none(), "Script arguments not permitted with --wrap option");
             (
                 format!("#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{command}\n").into_bytes(),
                 "wrap".into(),
+                Vec::new(),
             )
         }
         (None, path) => {
             let script = read_script(path)?;
-            options = Options::default();
-            apply_directives(&mut options, &script, given.has("ignore-pbs"))?;
-            (script, path.map_or("sbatch".into(), submit::base_name))
+            let directives = read_directives(&script, givens.iter().any(|given| given.has("ignore-pbs")))?;
+            (script, path.map_or("sbatch".into(), submit::base_name), directives)
         }
     };
-    // The command line wins over the variables, and those over the script.
-    SBATCH.read_variables(&mut options, |_| false)?;
-    SBATCH.apply_all(&mut options, &given)?;
-    submit::check_memory_options(&given)?;
-    options.reconcile("sbatch")?;
-
-    let mut submit = options.to_submit(default_name, submit_line)?;
+    let (mut components, mut first, none) = (Vec::new(), None, Given::default());
+    options = Options::default();
+    for offset in 0..givens.len().max(directives.len()) {
+        let given = givens.get(offset).unwrap_or(&none);
+        options = options.for_next_component();
+        // The command line wins over the variables, and those over the script.
+        SBATCH.apply_all(&mut options, directives.get(offset).unwrap_or(&none))?;
+        SBATCH.read_variables(&mut options, Some)?;
+        SBATCH.apply_all(&mut options, given)?;
+        options.reconcile("sbatch", given)?;
+        components.push(options.to_submit(String::clone(&default_name), submit_line.clone())?);
+        if offset == 0 {
+            first = Some((streams(&options), context::capture(&options, true)?));
+        }
+    }
+    let ((streams, context), mut submit) = (first.unwrap_or_default(), submit::join_components(components)?);
     let path =
         operands.first().map(std::path::absolute).transpose()?.unwrap_or_default().to_string_lossy().into_owned();
     let arguments = operands.into_iter().skip(1).map(|word| word.into_vec().into()).collect();
-    submit.spec.batch = Some(Batch { path, arguments, streams: streams(&options), ..Batch::default() });
-    (submit.script, submit.context) = (script.into(), context::capture(&options, true)?);
+    submit.spec.batch = Some(Batch { path, arguments, streams, ..Batch::default() });
+    (submit.script, submit.context) = (script.into(), context);
 
     let mut client = locate::connect()?;
     let job = submit::accepted("sbatch", "Batch job submission failed", client.call(&submit))?;
+    let cluster = (!options.clusters.is_empty()).then(|| client.call(&Ping {})).transpose()?.map(|pong| pong.cluster);
+    let at = |joint: &str| cluster.as_ref().map(|name| format!("{joint}{name}")).unwrap_or_default();
     match (options.parsable, options.quiet) {
-        (true, _) => writeln!(std::io::stdout(), "{job}")?,
-        (false, false) => writeln!(std::io::stdout(), "Submitted batch job {job}")?,
+        (true, _) => writeln!(std::io::stdout(), "{job}{}", at(";"))?,
+        (false, false) => writeln!(std::io::stdout(), "Submitted batch job {job}{}", at(" on cluster "))?,
         (false, true) => {}
     }
     if options.verbose {
@@ -80,25 +90,32 @@ fn read_script(path: Option<&OsString>) -> Result<Vec<u8>> {
     directives::clean(&saved)
 }
 
-fn apply_directives(options: &mut Options, script: &[u8], ignore_pbs: bool) -> Result<()> {
+fn read_directives(script: &[u8], ignore_pbs: bool) -> Result<Vec<Given<Options>>> {
     let directives = directives::read(script)?;
     directives.warnings.iter().for_each(|warning| say!("sbatch: warning: {warning}"));
-    let (given, stray) = SBATCH.parse(directives.words)?;
-    if let Some(word) = stray.first() {
-        return Err(verbatim(
-            255,
-            format!("sbatch: error: Invalid directive found in batch script: {}", word.display()),
-        ));
-    }
-    if let Some(line) = directives.pbs_line.filter(|_| !ignore_pbs && !given.has("ignore-pbs")) {
+    ensure!(directives.words.len() <= limits::COMPONENTS, "a job may have at most {} components", limits::COMPONENTS);
+    let parse = |words| {
+        let (given, stray) = SBATCH.parse(words)?;
+        if let Some(word) = stray.first() {
+            return Err(verbatim(
+                255,
+                format!("sbatch: error: Invalid directive found in batch script: {}", word.display()),
+            ));
+        }
+        ensure!(!given.has("wrap"), "--wrap cannot be given in a script");
+        submit::check_exclusions(&given).map(|()| given)
+    };
+    let givens = directives.words.into_iter().map(parse).collect::<Result<Vec<_>>>()?;
+    let is_wanted = !ignore_pbs
+        && std::env::var_os("SBATCH_IGNORE_PBS").is_none()
+        && !givens.iter().any(|given| given.has("ignore-pbs"));
+    if let Some(line) = directives.pbs_line.filter(|_| is_wanted) {
         say!("sbatch: warning: line {line} of the script: #PBS lines are not supported, and are ignored");
     }
-    ensure!(!given.has("wrap"), "--wrap cannot be given in a script");
-    submit::check_memory_options(&given)?;
-    SBATCH.apply_all(options, &given)
+    Ok(givens)
 }
 
-fn streams(options: &Options) -> Streams {
+pub(super) fn streams(options: &Options) -> Streams {
     let stream = |name: &str| {
         if name == "/dev/null" || name.eq_ignore_ascii_case("none") { Stream::Null } else { Stream::File(name.into()) }
     };

@@ -1,25 +1,27 @@
 //! `scancel`: cancels or signals jobs and steps.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, io::Write};
 
 use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, add, flag, items, put, value},
+    options::{Command, Opt, add, flag, hint, items, put, value},
     say, users,
 };
+use muster_bus::client::Client;
 use muster_schemas::{
     api::{
         Refusal,
-        scheduler::{Action, Control, Filter, SignalTarget},
+        scheduler::{Action, Control, Filter, JobUpdate, ListJobs, SignalTarget},
     },
     ids::Selector,
+    job::JobState,
 };
 use nix::libc::SIGKILL;
 
-use super::{signals, values};
+use super::{fields::printable, signals, values};
 
 #[derive(Default)]
 pub(super) struct Options {
@@ -28,6 +30,9 @@ pub(super) struct Options {
     has_states: bool,
     signal: Option<i32>,
     target: Option<SignalTarget>,
+    admin_comment: Option<String>,
+    clusters: values::Clusters,
+    asks: bool,
     quiet: bool,
     verbose: bool,
 }
@@ -36,11 +41,11 @@ pub(super) struct Options {
 const TABLE: &[Opt<Options>] = &[
     value("A,account", "account", "only jobs of this account").from(&["SCANCEL_ACCOUNT"])
         .does(|o, v| add(&mut o.filter.accounts, items(v))),
-    flag("b,batch", "signal only the batch shell")
+    flag("b,batch", "signal only the batch shell").from(&["SCANCEL_BATCH"])
         .does(|o, _| put(&mut o.target, SignalTarget::BatchShell)),
     flag("ctld", "go through the scheduler, as is always done")
-        .does(|_, _| Ok(())),
-    flag("f,full", "signal the batch shell and all steps")
+        .does(hint),
+    flag("f,full", "signal the batch shell and all steps").from(&["SCANCEL_FULL"])
         .does(|o, _| put(&mut o.target, SignalTarget::Everything)),
     flag("me", "only your own jobs")
         .does(|o, _| add(&mut o.filter.users, [users::me()])),
@@ -58,21 +63,28 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| { o.has_states = true; add(&mut o.filter.states, values::states(v)?) }),
     value("u,user", "user", "only this user's jobs").from(&["SCANCEL_USER"])
         .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
-    flag("v,verbose", "say what is done")
+    flag("v,verbose", "say what is done").from(&["SCANCEL_VERBOSE"])
         .does(|o, _| put(&mut o.verbose, true)),
     value("wckey", "key", "only jobs with this wckey").from(&["SCANCEL_WCKEY"])
         .does(|o, v| add(&mut o.filter.wckeys, [v.into()])),
+    value("admin-comment", "text", "for administrators: put this on the jobs' record first")
+        .does(|o, v| put(&mut o.admin_comment, v.to_owned())),
+    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+        .does(|o, v| o.clusters.add(v)),
+    flag("c,cron", "a hint, with no effect")
+        .does(hint),
+    flag("H,hurry", "a hint, with no effect")
+        .does(hint),
+    flag("i,interactive", "ask about each job").from(&["SCANCEL_INTERACTIVE"])
+        .does(|o, _| put(&mut o.asks, true)),
 ];
 
-pub(super) static SCANCEL: Command<Options> = Command::new(
-    "scancel",
-    "[job_id[_array_id][.step_id]...]",
-    TABLE,
-    "admin-comment M,clusters c,cron H,hurry i,interactive q,qos R,reservation sibling",
-);
+pub(super) static SCANCEL: Command<Options> =
+    Command::new("scancel", "[job_id[_array_id][.step_id]...]", TABLE, "q,qos R,reservation sibling");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { mut filter, has_states, signal, target, quiet, verbose }, operands) = SCANCEL.read(arguments)?;
+    let (Options { mut filter, has_states, signal, target, admin_comment, clusters, asks, quiet, verbose }, operands) =
+        SCANCEL.read(arguments)?;
     let parse = |word: &String| {
         Selector::parse_list(word).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| anyhow!("Invalid job id {word}"))
     };
@@ -91,8 +103,27 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             if job.step.is_some() { "step" } else { "job" }
         );
     }
-    let mut code = 0;
-    for (job, refusal) in locate::connect()?.call(&Control { filter, action })? {
+    let (mut client, mut code) = (locate::connect()?, 0);
+    clusters.confirm(&mut client)?;
+    if asks {
+        filter = Filter {
+            jobs: confirmed(&mut client, filter, if is_cancel { "Cancel" } else { "Signal" })?,
+            ..Filter::default()
+        };
+        if filter.jobs.is_empty() {
+            return Ok(0);
+        }
+    }
+    if admin_comment.is_some() {
+        let action = Action::Update(JobUpdate { admin_comment, ..JobUpdate::default() }.into());
+        let failures = client.call(&Control { filter: filter.clone(), action })?;
+        ensure!(
+            failures.iter().all(|(_, refusal)| *refusal != Refusal::Denied),
+            "--admin-comment: {}",
+            Refusal::Denied
+        );
+    }
+    for (job, refusal) in client.call(&Control { filter, action })? {
         let is_gone = matches!(refusal, Refusal::AlreadyEnded | Refusal::UnknownJob);
         let is_harmless = is_gone && (is_cancel || quiet);
         if !is_harmless || verbose {
@@ -101,7 +132,28 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
                 if job.step.is_some() { "step " } else { "" }
             );
         }
-        code |= u8::from(!is_harmless);
+        code = code.max(if refusal == Refusal::OnlyComponent { 60 } else { u8::from(!is_harmless) });
     }
     Ok(code)
+}
+
+fn confirmed(client: &mut Client, mut filter: Filter, verb: &str) -> Result<Vec<Selector>> {
+    let (step, mut answers, mut chosen) =
+        (filter.jobs.iter().find_map(|job| job.step), std::io::stdin().lines(), Vec::new());
+    filter.states = Some(filter.states).filter(|states| !states.is_empty()).unwrap_or(JobState::LIVE.into());
+    for job in client.call(&ListJobs { filter, with_hidden: true, with_steps: false })?.jobs.0 {
+        let selector = Selector { step, ..job.display_id().parse()? };
+        let noun = if step.is_some() { "step_id" } else { "job_id" };
+        write!(
+            std::io::stdout(),
+            "{verb} {noun}={selector} name={} partition={} [y/n]? ",
+            printable(&job.spec.name),
+            job.partition_list()
+        )?;
+        std::io::stdout().flush()?;
+        chosen.extend(
+            answers.next().transpose()?.filter(|answer| answer.trim_start().starts_with(['y', 'Y'])).map(|_| selector),
+        );
+    }
+    Ok(chosen)
 }

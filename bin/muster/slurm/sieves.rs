@@ -27,6 +27,7 @@ impl QueueSieve {
 #[derive(Default)]
 pub struct RecordSieve {
     pub groups: Vec<u32>,
+    pub features: Vec<String>,
     pub nodes: Option<NodeRange>,
     pub cpus: Option<NodeRange>,
     pub shortest_limit: Option<TimeLimit>,
@@ -42,6 +43,10 @@ impl RecordSieve {
         let longest = self.longest_limit.or(self.shortest_limit);
         let limit = job.time_limit.unwrap_or_default();
         (self.groups.is_empty() || self.groups.contains(&job.gid))
+            && self
+                .features
+                .iter()
+                .all(|wanted| job.constraints.split(|c| "&|,()[]*".contains(c)).any(|name| name == wanted))
             && within(&self.nodes, job.run.nodes.into())
             && within(&self.cpus, job.run.cpus)
             && self.shortest_limit.is_none_or(|shortest| limit >= shortest)

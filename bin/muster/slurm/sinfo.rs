@@ -10,12 +10,12 @@ use std::{
 use anyhow::{Result, ensure};
 use muster::{
     locate,
-    options::{Command, Opt, add, flag, items, put, value},
+    options::{Command, Opt, add, flag, hint, items, put, value},
 };
 use muster_schemas::{
     api::scheduler::{ListNodes, Nodes},
     ids::Name,
-    node::NodeView,
+    node::{NodeView, Outage},
 };
 
 use super::{
@@ -24,12 +24,13 @@ use super::{
         layout::{self, Format, Layout},
         nodes::{self, Condition, FIELDS, Group, OF_PARTITION},
     },
+    json::{self, Notation},
     values,
 };
 
 /// Slurm's states that no Muster node is ever in.
-const ABSENT_STATES: &str = "future reserved resv planned blocked cloud completing comp powering_down powered_down power_down \
-                             powering_up power_up inval fail failing maint reboot reboot^ external dynamic_future dynamic_norm";
+const ABSENT_STATES: &str = "future reserved resv planned blocked cloud powering_down powered_down power_down \
+                             powering_up power_up inval maint reboot reboot^ external dynamic_future dynamic_norm";
 
 #[derive(Default)]
 pub(super) struct Options {
@@ -39,6 +40,9 @@ pub(super) struct Options {
     responding: Option<bool>,
     format: Option<Format>,
     sort: Option<String>,
+    all: bool,
+    clusters: values::Clusters,
+    notation: Option<Notation>,
     exact: bool,
     long: bool,
     by_node: bool,
@@ -51,8 +55,8 @@ pub(super) struct Options {
 
 #[rustfmt::skip]
 const TABLE: &[Opt<Options>] = &[
-    flag("a,all", "all partitions, as always")
-        .does(|_, _| Ok(())),
+    flag("a,all", "hidden partitions too").from(&["SINFO_ALL"])
+        .does(|o, _| put(&mut o.all, true)),
     flag("d,dead", "only nodes that do not respond")
         .does(|o, _| put(&mut o.responding, false)),
     flag("e,exact", "group only nodes that are exactly alike")
@@ -68,11 +72,11 @@ const TABLE: &[Opt<Options>] = &[
     flag("R,list-reasons", "why nodes are down or drained")
         .does(|o, _| put(&mut o.reasons, true)),
     flag("local", "only this cluster, as always")
-        .does(|_, _| Ok(())),
+        .does(hint),
     flag("l,long", "more columns")
         .does(|o, _| put(&mut o.long, true)),
     flag("noconvert", "show memory in megabytes, as always")
-        .does(|_, _| Ok(())),
+        .does(hint),
     flag("N,Node", "one line for each node")
         .does(|o, _| put(&mut o.by_node, true)),
     value("n,nodes", "hosts", "only these nodes")
@@ -89,10 +93,23 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.states, items(&v.to_lowercase()))),
     flag("s,summarize", "one line for each partition")
         .does(|o, _| put(&mut o.summarize, true)),
+    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+        .does(|o, v| o.clusters.add(v)),
+    flag("federation", "the federation, which is this cluster alone")
+        .does(hint),
+    flag("F,future", "future nodes too, of which there are none")
+        .does(hint),
+    flag("hide", "no hidden partitions, which is the default")
+        .does(|o, _| put(&mut o.all, false)),
+    flag("json", "print the groups of nodes as JSON")
+        .does(|o, _| put(&mut o.notation, Notation::Json)),
+    flag("v,verbose", "a hint, with no effect")
+        .does(hint),
+    flag("yaml", "print the groups of nodes as YAML")
+        .does(|o, _| put(&mut o.notation, Notation::Yaml)),
 ];
 
-pub(super) static SINFO: Command<Options> =
-    Command::new("sinfo", "", TABLE, "M,clusters federation F,future hide json T,reservation v,verbose yaml");
+pub(super) static SINFO: Command<Options> = Command::new("sinfo", "", TABLE, "T,reservation");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (options, operands) = SINFO.read(arguments)?;
@@ -105,6 +122,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         ensure!(known.chain(["all", "no_respond"]).any(|name| name == state), "Bad state string: \"{state}\"");
     }
     let default = match options {
+        Options { notation: Some(_), .. } => "%P %T %f %E %H %u",
         Options { reasons: true, long: true, .. } => "%20E %12U %19H %6t %N",
         Options { reasons: true, .. } => "%20E %9u %19H %N",
         Options { summarize: true, .. } => "%#P %.5a %.10l %.16F %N",
@@ -113,9 +131,14 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         Options { long: true, .. } => "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N",
         _ => "%#P %.5a %.10l %.6D %.6t %N",
     };
-    let layout = Layout::parse(&options.format.clone().unwrap_or(Format::Letters(default.into())), FIELDS)?;
+    let layout = Layout::parse(
+        &options.format.clone().filter(|_| options.notation.is_none()).unwrap_or(Format::Letters(default.into())),
+        FIELDS,
+    )?;
     let mut client = locate::connect()?;
-    values::repeatedly(options.interval, || print(client.call(&ListNodes {})?, &options, &layout))
+    values::repeatedly(options.interval, || {
+        print(client.call(&ListNodes { hide: !options.all && options.partitions.is_empty() })?, &options, &layout)
+    })
 }
 
 impl Options {
@@ -125,7 +148,7 @@ impl Options {
                 [Condition::of(node), Condition::of_load(node)].map(|condition| Condition::NAMES[condition as usize]);
             match state.as_str() {
                 "all" => true,
-                "drain" => nodes::is_set_to_drain(node),
+                "drain" => nodes::outage(node) == Some(Outage::Drain),
                 "no_respond" => !node.status.responding,
                 "alloc" | "allocated" => node.allocated.cpus > 0,
                 _ => names.iter().any(|(long, short)| long == state || short == state),
@@ -138,21 +161,33 @@ impl Options {
 }
 
 fn print(cluster: Nodes, options: &Options, layout: &Layout<Group>) -> Result<()> {
-    let style = Style::new(Units::Unconverted);
-    let mut rows = group(cluster, options, layout, &style);
+    let (mut style, heading) = (Style::new(Units::Unconverted), options.clusters.heading(&cluster.cluster)?);
+    style.cluster = if heading.is_empty() { "N/A".into() } else { cluster.cluster.clone() };
+    let mut rows = group(&cluster, options, layout, &style);
+    if let Some(notation) = options.notation {
+        let style = Style::new(Units::Fitting);
+        return json::print(
+            notation,
+            &cluster.cluster,
+            "sinfo",
+            rows.iter().filter_map(|row| json::group(row, &cluster.nodes, &style)),
+        )
+        .map(drop);
+    }
     if let Some(keys) = options.sort.as_deref().or(options.by_node.then_some("N")) {
         layout::sort(&mut rows, keys, FIELDS, &style)?;
     }
     let mut out = BufWriter::new(std::io::stdout().lock());
     if !options.no_header && (options.long || options.interval.is_some()) {
-        writeln!(out, "{}", style.today_in_words())?;
+        writeln!(out, "{}", style.in_words(style.now))?;
     }
+    write!(out, "{heading}")?;
     layout.print(&mut out, &rows, &style, !options.no_header)?;
     Ok(out.flush()?)
 }
 
 /// Nodes share a line if they agree in every column that is shown.
-fn group(cluster: Nodes, options: &Options, layout: &Layout<Group>, style: &Style) -> Vec<Group> {
+fn group(cluster: &Nodes, options: &Options, layout: &Layout<Group>, style: &Style) -> Vec<Group> {
     let named: HashSet<&Name> = options.nodes.iter().collect();
     let wanted = cluster
         .nodes
@@ -162,10 +197,10 @@ fn group(cluster: Nodes, options: &Options, layout: &Layout<Group>, style: &Styl
     let fields = || layout.columns.iter().map(|column| column.field);
     let shows_partitions = fields().any(|field| field.letter.is_some_and(|letter| OF_PARTITION.contains(letter)));
     let (mut groups, mut places, mut seen) = (Vec::<Group>::new(), HashMap::new(), HashSet::new());
-    let partitions = cluster.partitions.into_iter().filter(|partition| {
+    let partitions = cluster.partitions.iter().filter(|partition| {
         options.partitions.is_empty() || options.partitions.iter().any(|name| **name == *partition.name)
     });
-    for partition in partitions.map(Rc::new) {
+    for partition in partitions.cloned().map(Rc::new) {
         let mut members: Vec<&NodeView> = partition.nodes.iter().filter_map(|name| wanted.get(name).copied()).collect();
         members.sort_by_key(|node| Condition::of(node) as u8);
         if members.is_empty() && shows_partitions && !options.by_node && !options.reasons {

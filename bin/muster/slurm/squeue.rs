@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, add, flag, items, optional, put, value},
+    options::{Command, Opt, add, flag, hint, items, optional, put, value},
     users,
 };
 use muster_bus::client::Client;
@@ -26,7 +26,7 @@ use super::{
         layout::{self, Format, Layout},
         steps::{self, StepRow},
     },
-    json::Notation,
+    json::{self, Notation},
     sieves::QueueSieve,
     values,
 };
@@ -39,6 +39,11 @@ pub(super) struct Options {
     format: Option<Format>,
     sort: Option<String>,
     notation: Option<Notation>,
+    all: bool,
+    clusters: values::Clusters,
+    expands_patterns: bool,
+    only_state: bool,
+    each_partition: bool,
     long: bool,
     start: bool,
     steps: bool,
@@ -58,8 +63,8 @@ fn add_jobs(options: &mut Options, list: &str) -> Result<()> {
 const TABLE: &[Opt<Options>] = &[
     value("A,account", "accounts", "only jobs of these accounts").from(&["SQUEUE_ACCOUNT"])
         .does(|o, v| add(&mut o.filter.accounts, items(v))),
-    flag("a,all", "jobs in all partitions, as always")
-        .does(|_, _| Ok(())),
+    flag("a,all", "jobs in hidden partitions too").from(&["SQUEUE_ALL"])
+        .does(|o, _| put(&mut o.all, true)),
     flag("r,array", "one line for each task of an array").from(&["SQUEUE_ARRAY"])
         .does(|o, _| put(&mut o.each_task, true)),
     value("o,format", "format", "columns by letter, such as \"%.18i %j\"").from(&["SQUEUE_FORMAT"])
@@ -75,7 +80,7 @@ const TABLE: &[Opt<Options>] = &[
     flag("json", "print the jobs as JSON")
         .does(|o, _| put(&mut o.notation, Notation::Json)),
     flag("local", "only this cluster, as always")
-        .does(|_, _| Ok(())),
+        .does(hint),
     flag("l,long", "more columns")
         .does(|o, _| put(&mut o.long, true)),
     flag("me", "only your own jobs")
@@ -108,15 +113,24 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
     flag("yaml", "print the jobs as YAML")
         .does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+        .does(|o, v| o.clusters.add(v)),
+    flag("expand-patterns", "fill in the patterns of file names")
+        .does(|o, _| put(&mut o.expands_patterns, true)),
+    flag("federation", "the federation, which is this cluster alone")
+        .does(hint),
+    flag("hide", "no jobs in hidden partitions, which is the default")
+        .does(|o, _| put(&mut o.all, false)),
+    flag("only-job-state", "only ids and states")
+        .does(|o, _| put(&mut o.only_state, true)),
+    flag("P,priority", "a line for each partition of a pending job").from(&["SQUEUE_PRIORITY"])
+        .does(|o, _| put(&mut o.each_partition, true)),
+    flag("v,verbose", "a hint, with no effect")
+        .does(hint),
 ];
 
-pub(super) static SQUEUE: Command<Options> = Command::new(
-    "squeue",
-    "",
-    TABLE,
-    "M,clusters expand-patterns federation hide L,licenses only-job-state P,priority q,qos R,reservation \
-     sibling v,verbose",
-);
+pub(super) static SQUEUE: Command<Options> =
+    Command::new("squeue", "", TABLE, "L,licenses q,qos R,reservation sibling");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (mut options, operands) = SQUEUE.read(arguments)?;
@@ -135,19 +149,35 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
 }
 
 fn print(client: &mut Client, options: &Options) -> Result<()> {
-    let mut listing = client.call(&ListJobs { filter: options.filter.clone(), with_steps: options.steps })?;
+    let mut listing = client.call(&ListJobs {
+        filter: options.filter.clone(),
+        with_steps: options.steps,
+        with_hidden: options.all,
+    })?;
     if let ([_], [_]) = (&options.filter.jobs[..], &listing.unknown[..]) {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }
-    let style = Style::new(options.units);
+    let (mut style, heading) = (Style::new(options.units), options.clusters.heading(&listing.cluster)?);
+    (style.cluster, style.expands_patterns) = (listing.cluster.clone(), options.expands_patterns);
     listing.jobs.0.retain(|job| options.sieve.passes(job, style.now));
     if let Some(notation) = options.notation {
-        anyhow::ensure!(!options.steps, "--json and --yaml are not supported for steps");
-        return super::json::print(notation, "jobs", listing.jobs.0.iter().map(|job| super::json::job(job, &style)))
-            .map(drop);
+        let cluster = &style.cluster;
+        return match options.steps {
+            true => json::print(
+                notation,
+                cluster,
+                "steps",
+                StepRow::all_in(listing, &options.filter.jobs).iter().map(|row| json::step(row, cluster, &style)),
+            ),
+            false => {
+                json::print(notation, cluster, "jobs", listing.jobs.0.iter().map(|job| json::job(job, cluster, &style)))
+            }
+        }
+        .map(drop);
     }
     let default = match options {
         Options { steps: true, .. } => "%.15i %.8j %.9P %.8u %.9M %N",
+        Options { only_state: true, .. } => "%.18i %.2t",
         Options { start: true, .. } => "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
         Options { long: true, .. } => "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
         _ => "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R",
@@ -156,8 +186,9 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
     let with_header = !options.no_header;
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     if with_header && (options.long || options.interval.is_some()) {
-        writeln!(out, "{}", style.today_in_words())?;
+        writeln!(out, "{}", style.in_words(style.now))?;
     }
+    write!(out, "{heading}")?;
     if options.steps {
         let mut rows = StepRow::all_in(listing, &options.filter.jobs);
         layout::sort(&mut rows, options.sort.as_deref().unwrap_or("P,i"), steps::FIELDS, &style)?;
@@ -166,6 +197,9 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
         let mut rows = listing.jobs.0;
         if options.each_task {
             rows = rows.into_iter().flat_map(unfold).collect();
+        }
+        if options.each_partition {
+            rows = rows.into_iter().flat_map(by_partition).collect();
         }
         // Slurm's default order, `P,t,-p`, without making text of every key.
         let partition = |job: &Job| job.partition.clone().or_else(|| job.spec.partitions.first().cloned());
@@ -178,6 +212,13 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
         Layout::parse(&format, jobs::FIELDS)?.print(&mut out, &rows, &style, with_header)?;
     }
     out.flush().context("cannot write the list")
+}
+
+fn by_partition(job: Job) -> Vec<Job> {
+    if job.partition.is_some() {
+        return vec![job];
+    }
+    job.spec.partitions.iter().map(|name| Job { partition: Some(name.clone()), ..job.clone() }).collect()
 }
 
 fn unfold(job: Job) -> Vec<Job> {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use muster::{
     locate,
-    options::{Command, Opt, add, flag, put, value},
+    options::{Command, Opt, add, flag, hint, put, value},
     say,
 };
 use muster_bus::client::{CallError, Client};
@@ -65,9 +65,11 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.how.parsable, false)),
     flag("i,pidformat", "the processes on each node")
         .does(|o, _| put(&mut o.by_node, true)),
+    flag("v,verbose", "a hint, with no effect")
+        .does(hint),
 ];
 
-pub(super) static SSTAT: Command<Options> = Command::new("sstat", "-j job[.step]", TABLE, "v,verbose");
+pub(super) static SSTAT: Command<Options> = Command::new("sstat", "-j job[.step]", TABLE, "");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (Options { mut jobs, how, all_steps, by_node }, operands) = SSTAT.read(arguments)?;
@@ -84,6 +86,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         let listing = client.call(&ListJobs {
             filter: Filter { jobs: vec![selector.clone()], ..Filter::default() },
             with_steps: true,
+            ..ListJobs::default()
         })?;
         let mut steps = StepRow::all_in(listing, std::slice::from_ref(selector));
         if !all_steps {

@@ -1,9 +1,13 @@
 //! Values that several commands take.
 
+use std::io::IsTerminal;
+
 use anyhow::{Result, anyhow};
 use itertools::Itertools;
-use muster::options::items;
+use muster::{failure, options::items};
+use muster_bus::client::Client;
 use muster_schemas::{
+    api::scheduler::Ping,
     ids::Name,
     job::JobState,
     text::{
@@ -15,8 +19,7 @@ use muster_schemas::{
 
 /// Slurm's states that no Muster job is ever in. Scripts list them, and they match nothing.
 const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING PR PREEMPTED RD RESV_DEL_HOLD RF REQUEUE_FED RH \
-                             REQUEUE_HOLD RS RESIZING RV REVOKED SI SIGNALING SE SPECIAL_EXIT SO STAGE_OUT ST STOPPED S \
-                             SUSPENDED EXPEDITING";
+                             REQUEUE_HOLD RS RESIZING RV REVOKED SI SIGNALING SO STAGE_OUT ST STOPPED EXPEDITING";
 
 pub fn states(list: &str) -> Result<Vec<JobState>> {
     let mut states = Vec::new();
@@ -69,5 +72,51 @@ pub fn repeatedly(interval: Option<u64>, mut print: impl FnMut() -> Result<()>) 
         let Some(seconds) = interval else { return Ok(0) };
         std::io::Write::write_all(&mut std::io::stdout(), b"\n")?;
         std::thread::sleep(std::time::Duration::from_secs(seconds));
+    }
+}
+
+/// What `-M` names.
+#[derive(Default)]
+pub struct Clusters(pub Vec<String>);
+
+impl Clusters {
+    pub fn add(&mut self, list: &str) -> Result<()> {
+        muster::options::add(&mut self.0, items(&list.to_lowercase()))
+    }
+
+    pub fn check(&self, ours: &str) -> Result<()> {
+        let other = self.0.iter().find(|name| !["all", "-1", ours].contains(&name.as_str()));
+        other.map_or(Ok(()), |other| Err(anyhow!("No cluster '{other}' known: this is {ours}, which knows no other")))
+    }
+
+    /// For the commands whose options come before any reply that names the cluster.
+    pub fn confirm(&self, client: &mut Client) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { self.check(&client.call(&Ping {})?.cluster) }
+    }
+
+    /// The line with which a cluster's part of a listing begins.
+    pub fn heading(&self, ours: &str) -> Result<String> {
+        self.check(ours).map(|()| if self.0.is_empty() { String::new() } else { format!("CLUSTER: {ours}\n") })
+    }
+}
+
+/// Obeys the lines of standard input, until `exit` or its end. Returns the code of the last that failed.
+pub fn converse(command: &str, mut obey: impl FnMut(&str, &[String]) -> Result<u8>) -> Result<u8> {
+    let (mut code, is_terminal) = (0, std::io::stdin().is_terminal());
+    loop {
+        let mut line = String::new();
+        is_terminal.then(|| eprint!("{command}: "));
+        if std::io::stdin().read_line(&mut line)? == 0 {
+            return Ok(code);
+        }
+        let result = match shlex::split(&line).as_deref() {
+            None => Err(anyhow!("a quotation mark is not closed")),
+            Some([]) => continue,
+            Some([verb, ..]) if verb == "exit" || verb == "quit" => return Ok(code),
+            Some([verb, rest @ ..]) => obey(verb, rest),
+        };
+        code = Some(result.unwrap_or_else(|problem| failure::report(command, &problem)))
+            .filter(|code| *code > 0)
+            .unwrap_or(code);
     }
 }

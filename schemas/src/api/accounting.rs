@@ -3,11 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use super::{calls, scheduler::Filter};
-use crate::{accounting::JobRecord, subjects::Service, time::Time};
+use crate::{
+    accounting::{JobRecord, Kept},
+    ids::JobId,
+    subjects::Service,
+    time::Time,
+};
 
 calls! {
     PingAccounting: "ping" -> ();
     QueryJobs: "jobs" -> Records;
+    GetKept: "kept" -> Option<bytes::Bytes>;
     |_call| Service::Accounting
 }
 
@@ -33,4 +39,11 @@ pub struct QueryJobs {
 pub struct Records {
     pub cluster: String,
     pub jobs: Vec<JobRecord>,
+}
+
+/// For the job's owner and administrators.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetKept {
+    pub job: JobId,
+    pub kind: Kept,
 }

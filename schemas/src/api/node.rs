@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::calls;
 use crate::{
-    ids::{JobId, Name, StepId, StepKey},
+    ids::{JobId, Name, StepId, StepKey, Token},
     job::Exit,
     step::WindowSize,
     subjects::Service,
@@ -16,6 +16,8 @@ calls! {
     ReadOutput: "read" -> Output;
     WriteInput: "write" -> ();
     Resize: "resize" -> ();
+    Overhear: "overhear" -> (u64, Output);
+    Interject: "interject" -> ();
     |call| Service::Steps(call.node.clone())
 }
 
@@ -86,6 +88,8 @@ pub struct SampleStep {
 pub struct Sampled {
     pub usage: StepUsage,
     pub pids: Vec<i32>,
+    /// The first process of each task, after its rank.
+    pub leaders: Vec<(u32, i32)>,
 }
 
 /// Where a job's profiles are on a node.
@@ -116,4 +120,25 @@ pub struct RemoveProfile {
     pub node: Name,
     pub of: ProfilesOf,
     pub step: StepId,
+}
+
+/// Asks for a copy of a piece of output that the step's own client has had: this one, or else the next that the
+/// node still has. The reply has its number.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overhear {
+    pub node: Name,
+    pub key: StepKey,
+    pub piece: u64,
+}
+
+/// Input from another than the step's own client. What the tasks cannot take at once is dropped.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Interject {
+    pub node: Name,
+    pub key: StepKey,
+    /// Bytes that are sent twice in a row with one token are written once.
+    pub token: Token,
+    /// Unset: every task that reads from the client.
+    pub rank: Option<u32>,
+    pub bytes: Bytes,
 }

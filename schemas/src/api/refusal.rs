@@ -19,6 +19,14 @@ pub enum Refusal {
     NotStarted,
     #[error("Job is no longer pending execution")]
     NotPending,
+    #[error("Job is not suspended")]
+    NotSuspended,
+    #[error("Operation not permitted on individual component of heterogeneous job")]
+    OnlyComponent,
+    #[error("Invalid cluster name: this is {0}, which knows no other")]
+    UnknownCluster(String),
+    #[error("Memory specification can not be satisfied: {0}")]
+    MemoryLimit(String),
     #[error("Only batch jobs are accepted or processed")]
     NotBatch,
     #[error("Requested operation is presently disabled")]
@@ -29,8 +37,8 @@ pub enum Refusal {
     NoPartition,
     #[error("Required partition not available (inactive or drain)")]
     PartitionClosed,
-    #[error("User's group not permitted to use this partition: {0}")]
-    PartitionForbidden(String),
+    #[error("{who} not permitted to use this partition: {partition}")]
+    PartitionForbidden { who: String, partition: String },
     #[error("Requested time limit is invalid (missing or exceeds some limit): the job cannot end by its deadline")]
     Deadline,
     #[error("Invalid node name specified: {0}")]
@@ -66,6 +74,9 @@ pub enum Refusal {
     JobsRunning(usize),
     #[error("Invalid configuration: {0}")]
     Config(String),
+    /// Only inside the scheduler, which then keeps the request waiting.
+    #[error("The job is suspended, or its prolog has not ended")]
+    NotReady,
     /// The node has not seen this step, or no longer has it.
     #[error("The node does not have this step")]
     UnknownStep,

@@ -1,21 +1,24 @@
 //! Requests to the scheduler. No reply is sent before what it tells of is on disk.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Refusal, calls};
 use crate::{
-    config::{Alteration, Config, Memory, PartitionConfig},
+    config::{Alteration, ClientDefaults, Config, Memory, PartitionConfig},
+    constraint::Constraint,
     dependency::Dependency,
     ids::{JobId, Name, Selector, StepKey, Token, Uid},
-    job::{Exit, JobSpec, JobState, Jobs, WholeJob},
+    job::{Exit, Hold, JobSpec, JobState, Jobs, Mail, WholeJob},
     node::NodeView,
-    request::{NodeRange, Share},
+    node::Outage,
+    request::{NodeRange, Shape, Share},
     step::{Step, StepSpec},
     subjects::Service,
     time::{Time, TimeLimit},
+    trigger::Trigger,
 };
 
 calls! {
@@ -24,7 +27,7 @@ calls! {
     AwaitJob: "await-job" -> Awaited;
     Release: "release" -> ();
     Abandon: "abandon" -> ();
-    StartStep: "start-step" -> Step;
+    StartStep: "start-step" -> Started;
     AwaitStep: "await-step" -> Step;
     Control: "control" -> Vec<(Selector, Refusal)>;
     ListJobs: "jobs" -> Listing;
@@ -35,6 +38,10 @@ calls! {
     GetConfig: "config" -> Arc<Config>;
     Reconfigure: "reconfigure" -> ();
     Pause: "pause" -> ();
+    Top: "top" -> ();
+    Triggers: "triggers" -> Vec<Trigger>;
+    Crontab: "crontab" -> String;
+    Diagnose: "diagnose" -> Diagnosis;
     |_call| Service::Scheduler
 }
 
@@ -63,6 +70,12 @@ pub struct Submit {
     pub dependency: Dependency,
     /// Check it and say when it could start, but make no job.
     pub test_only: bool,
+    /// The further components of a heterogeneous job.
+    pub components: Vec<JobSpec>,
+    /// An administrator submits it for this user.
+    pub for_user: Option<Uid>,
+    /// Refuse it if this is another cluster.
+    pub clusters: Vec<String>,
 }
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
@@ -85,7 +98,7 @@ pub struct Estimate {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Until {
     Now,
-    /// It is no longer pending.
+    /// It is no longer pending, and its prologs have run.
     Started,
     /// Its outcome is settled.
     Ending,
@@ -105,6 +118,8 @@ pub struct Awaited {
     pub cluster: String,
     /// For an ended array, the task that fared worst.
     pub job: WholeJob,
+    /// All those of a heterogeneous job.
+    pub components: Jobs,
 }
 
 /// A client gives back its allocation. Answered once the job has ended.
@@ -126,11 +141,19 @@ pub struct Abandon {
 pub struct StartStep {
     pub job: JobId,
     pub token: Token,
-    pub spec: StepSpec,
+    /// A step for each component of the job that takes part, after the component's offset. They start together.
+    pub specs: Vec<(u32, StepSpec)>,
     /// An encoded [`crate::step::Context`].
     pub context: Bytes,
     /// Refuse as busy instead of waiting for other steps to end.
     pub immediate: bool,
+    pub is_helper: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Started {
+    pub steps: Vec<Step>,
+    pub defaults: ClientDefaults,
 }
 
 /// Answered when the step has ended.
@@ -179,8 +202,12 @@ pub enum Action {
     },
     Release,
     Requeue {
-        hold: bool,
+        hold: Option<Hold>,
     },
+    Suspend,
+    Resume,
+    /// Writes this to the job's standard error.
+    Notify(String),
     Update(Box<JobUpdate>),
 }
 
@@ -202,6 +229,16 @@ pub struct JobUpdate {
     pub more_time: Option<i64>,
     pub throttle: Option<u32>,
     pub requeue: Option<bool>,
+    pub end_time: Option<Time>,
+    pub admin_comment: Option<String>,
+    pub extra: Option<String>,
+    pub wckey: Option<String>,
+    pub mail_occasions: Option<Mail>,
+    pub mail_address: Option<String>,
+    pub priority: Option<u32>,
+    /// A running job can only give nodes back.
+    pub nodes: Option<NodeRange>,
+    pub kept_nodes: Option<Vec<Name>>,
     pub while_pending: PendingUpdate,
 }
 
@@ -214,11 +251,21 @@ pub struct PendingUpdate {
     pub nice: Option<i32>,
     pub begin: Option<Time>,
     pub dependency: Option<Dependency>,
-    pub nodes: Option<NodeRange>,
+    pub deadline: Option<Time>,
+    pub min_time: Option<TimeLimit>,
+    pub work_dir: Option<String>,
+    /// Standard input, output and error.
+    pub files: [Option<String>; 3],
+    pub tasks_per_node: Option<u32>,
+    /// What is zero stays as it is.
+    pub shape: Shape,
+    pub contiguous: Option<bool>,
+    pub oversubscribe: Option<bool>,
     pub tasks: Option<u32>,
     pub cpus_per_task: Option<u32>,
     pub memory: Option<Memory>,
-    pub labels: Option<Vec<Vec<Name>>>,
+    pub constraint: Option<Constraint>,
+    pub preferred: Option<Constraint>,
     pub required: Option<Vec<Name>>,
     pub excluded: Option<Vec<Name>>,
 }
@@ -228,10 +275,13 @@ pub struct PendingUpdate {
 pub struct ListJobs {
     pub filter: Filter,
     pub with_steps: bool,
+    /// Those in partitions that are hidden, or closed to the caller, as well.
+    pub with_hidden: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Listing {
+    pub cluster: String,
     pub jobs: Jobs,
     /// Those that run.
     pub steps: Vec<Step>,
@@ -244,11 +294,16 @@ pub struct GetScript {
     pub job: JobId,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListNodes {}
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ListNodes {
+    /// Leave out the partitions that are hidden, or closed to the caller.
+    pub hide: bool,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Nodes {
+    pub cluster: String,
     pub nodes: Vec<NodeView>,
     pub partitions: Vec<PartitionConfig>,
 }
@@ -256,10 +311,9 @@ pub struct Nodes {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DrainNodes {
     pub nodes: Vec<Name>,
-    /// Unset: put them back in service.
-    pub reason: Option<String>,
-    /// End their jobs as well.
-    pub is_down: bool,
+    /// With its reason. Unset: put them back in service.
+    pub outage: Option<(Outage, String)>,
+    pub resume_after_seconds: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -278,4 +332,76 @@ pub struct Reconfigure {}
 pub struct Pause {
     /// End the running jobs, instead of refusing.
     pub cancel: bool,
+}
+
+/// Puts these jobs, in this order, ahead of their owner's others of the same partition and account.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Top {
+    pub jobs: Vec<JobId>,
+}
+
+/// The reply has the triggers that were set, listed or cleared.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Triggers {
+    Set(Trigger),
+    List(TriggerFilter),
+    Clear(TriggerFilter),
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TriggerFilter {
+    pub id: Option<u32>,
+    pub job: Option<JobId>,
+    pub user: Option<Uid>,
+}
+
+/// The reply is the user's crontab as it was.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Crontab {
+    pub user: Uid,
+    /// A new text and a job for each of its entries, which take the place of the old.
+    pub replacement: Option<(String, Vec<Submit>)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Diagnose {
+    pub reset: bool,
+}
+
+/// What this scheduler has done since it started or the counts were reset.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    pub cluster: String,
+    pub since: Time,
+    pub submitted: u64,
+    pub started: u64,
+    pub completed: u64,
+    pub cancelled: u64,
+    pub failed: u64,
+    pub pending: u64,
+    pub running: u64,
+    pub passes: Timings,
+    pub by_verb: BTreeMap<String, Timings>,
+    pub by_user: BTreeMap<Uid, Timings>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timings {
+    pub count: u64,
+    pub total_us: u64,
+    pub last_us: u64,
+    pub longest_us: u64,
+}
+
+impl Timings {
+    pub fn add(&mut self, span: Duration) {
+        self.last_us = span.as_micros() as u64;
+        (self.count, self.total_us) = (self.count + 1, self.total_us + self.last_us);
+        self.longest_us = self.longest_us.max(self.last_us);
+    }
+
+    pub fn mean_us(&self) -> u64 {
+        self.total_us / self.count.max(1)
+    }
 }

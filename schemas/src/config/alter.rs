@@ -11,7 +11,7 @@ pub enum Alteration {
     CreatePartition(Name, Vec<(String, String)>),
     UpdatePartition(Name, Vec<(String, String)>),
     DeletePartition(Name),
-    UpdateNodes { nodes: Vec<Name>, labels: Option<Vec<Name>>, weight: Option<u32> },
+    UpdateNodes(Vec<Name>, Vec<(String, String)>),
 }
 
 /// Each of these fields takes the file's value if the file has changed it.
@@ -40,15 +40,14 @@ impl Config {
             Alteration::DeletePartition(name) => {
                 existing(name).map(|_| config.partitions.retain(|partition| partition.name != *name))?
             }
-            Alteration::UpdateNodes { nodes, labels, weight } => {
+            Alteration::UpdateNodes(nodes, words) => {
                 for name in nodes {
                     let node = config
                         .nodes
                         .iter_mut()
                         .find(|node| node.name == *name)
                         .ok_or_else(|| format!("there is no node {name}"))?;
-                    (node.labels, node.weight) =
-                        (labels.clone().unwrap_or(node.labels.clone()), weight.unwrap_or(node.weight));
+                    entities::describe_node(node, words)?;
                 }
             }
         }
@@ -72,8 +71,9 @@ impl Config {
         let (our_nodes, old_nodes, new_nodes) = (by_name(self), by_name(old), by_name(new));
         let node = |new: &NodeConfig| {
             let Some((ours, old)) = our_nodes.get(&new.name).zip(old_nodes.get(&new.name)) else { return new.clone() };
-            let mut node = NodeConfig { labels: ours.labels.clone(), weight: ours.weight, ..new.clone() };
-            take_edits!(node, old, new; labels, weight);
+            let mut node = new.clone();
+            take_edits!(node, old, ours; labels, weight, comment, extra);
+            take_edits!(node, old, new; labels, weight, comment, extra);
             node
         };
         let mut partitions = self.partitions.clone();
@@ -86,7 +86,8 @@ impl Config {
                 continue;
             };
             let mut partition = ours.clone();
-            take_edits!(partition, old, new; nodes, is_default, state, max_time, default_time, min_nodes, max_nodes, default_memory, access);
+            take_edits!(partition, old, new; nodes, is_default, state, max_time, default_time, min_nodes, max_nodes, default_memory);
+            take_edits!(partition, old, new; max_memory, max_cpus_per_node, overtime, sharing, owner_only, is_hidden, alternate, access);
             config.put_partition(partition);
         }
         config.partitions.iter_mut().for_each(|partition| partition.nodes.retain(|name| new_nodes.contains_key(name)));

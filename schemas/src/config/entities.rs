@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use itertools::Itertools;
 
 use super::{
-    Memory, NodeConfig, PartitionConfig, PartitionState,
-    keys::{default_memory, flag, number},
+    Memory, NodeConfig, PartitionConfig, PartitionState, Sharing,
+    keys::{default_memory, flag, number, overtime},
 };
 use crate::{
     ids::Name,
     limits,
+    node::Outage,
     resources::Resources,
     subjects,
     text::{Invalid, duration, hostlist},
@@ -49,6 +50,7 @@ pub(super) fn nodes<'a>(
         weight: 1,
         ..NodeConfig::default()
     };
+    let (mut outage, mut reason, mut boards) = (None, String::from("Set in slurm.conf"), 1);
     each_pair(pairs, |key, text| {
         let count = || number(text, 1..=limits::NODE_CPUS);
         match key {
@@ -57,18 +59,27 @@ pub(super) fn nodes<'a>(
             "sockets" | "socketsperboard" => node.sockets = count()?,
             "corespersocket" => node.cores_per_socket = count()?,
             "threadspercore" => node.threads_per_core = count()?,
-            "feature" | "features" => node.labels = text.split(',').map(Name::from).collect(),
-            "weight" => node.weight = number(text, 0..=u32::MAX)?,
             "tmpdisk" => node.tmp_mb = number(text, 0..=limits::AMOUNT)?,
             "port" => {}
-            "boards" => return Ok(text == "1"),
-            "state" => return Ok(["unknown", "idle"].contains(&text.to_ascii_lowercase().as_str())),
+            "boards" => boards = count()?,
+            "reason" => reason = text.into(),
+            "state" => {
+                outage = match text.to_ascii_lowercase().as_str() {
+                    "unknown" | "idle" => None,
+                    "drain" => Some(Outage::Drain),
+                    "fail" | "failing" => Some(Outage::Fail),
+                    "down" => Some(Outage::Down),
+                    _ => return Ok(false),
+                }
+            }
             // Every node runs on this host.
             "nodehostname" | "nodeaddr" => return Ok(["localhost", "127.0.0.1"].contains(&text)),
-            _ => return Ok(false),
+            _ => return describe(&mut node, key, text),
         }
         Ok(true)
     })?;
+    node.outage = outage.map(|outage| (outage, reason));
+    node.sockets = node.sockets.saturating_mul(boards);
     let per_socket = u64::from(node.cores_per_socket) * u64::from(node.threads_per_core);
     if node.sockets == 0 {
         node.sockets = (node.resources.cpus / per_socket).max(1) as u32;
@@ -86,6 +97,37 @@ pub(super) fn nodes<'a>(
     names.into_iter().map(|name| Ok(NodeConfig { name: checked(name)?, ..node.clone() })).collect()
 }
 
+fn names(text: &str) -> Vec<Name> {
+    text.split(',').filter(|name| !name.is_empty()).map(Name::from).collect()
+}
+
+/// What a command may change too.
+fn describe(node: &mut NodeConfig, key: &str, text: &str) -> Result<bool, Invalid> {
+    match key {
+        "feature" | "features" | "availablefeatures" => node.labels = names(text),
+        "weight" => node.weight = number(text, 0..=u32::MAX)?,
+        "comment" => node.comment = text.into(),
+        "extra" => node.extra = text.into(),
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+pub(super) fn describe_node(node: &mut NodeConfig, pairs: &Pairs) -> Result<(), String> {
+    each_pair(pairs.iter(), |key, text| describe(node, key, text))
+}
+
+fn sharing(text: &str) -> Result<Sharing, Invalid> {
+    let (word, jobs) = text.split_once(':').unwrap_or((text, "4"));
+    match word.to_ascii_lowercase().as_str() {
+        "no" => Ok(Sharing::No),
+        "exclusive" => Ok(Sharing::Exclusive),
+        "yes" => number(jobs, 1..=32_767).map(Sharing::Yes),
+        "force" => number(jobs, 1..=32_767).map(Sharing::Force),
+        _ => Err(Invalid::new("value", text)),
+    }
+}
+
 pub(super) fn empty_partition(name: &str) -> Result<PartitionConfig, String> {
     Ok(PartitionConfig { name: checked(name.into())?, ..PartitionConfig::default() })
 }
@@ -97,6 +139,8 @@ pub(super) fn partition(
 ) -> Result<PartitionConfig, String> {
     each_pair(pairs.iter(), |key, text| {
         let is = |word: &str| text.eq_ignore_ascii_case(word);
+        let is_unlimited = is("unlimited") || is("infinite");
+        let some = |list: &str| if is("all") { Vec::new() } else { names(list) };
         match key {
             "nodes" if is("all") => partition.nodes = nodes.iter().map(|node| node.name.clone()).collect(),
             "nodes" => partition.nodes = hostlist::expand(text)?.into_iter().unique().collect(),
@@ -109,17 +153,31 @@ pub(super) fn partition(
             "defaulttime" if is("none") => partition.default_time = None,
             "defaulttime" => partition.default_time = Some(duration::parse_limit(text)?),
             "minnodes" => partition.min_nodes = number(text, 0..=u32::MAX)?,
-            "maxnodes" if is("unlimited") || is("infinite") => partition.max_nodes = None,
+            "maxnodes" if is_unlimited => partition.max_nodes = None,
             "maxnodes" => partition.max_nodes = Some(number(text, 0..=u32::MAX)?),
             "defmempercpu" => partition.default_memory = default_memory(text, Memory::PerCpu)?,
             "defmempernode" => partition.default_memory = default_memory(text, Memory::PerNode)?,
-            "allowgroups" if is("all") => partition.access.groups.clear(),
-            "allowgroups" => partition.access.groups = text.split(',').map(Name::from).collect(),
+            "maxmempercpu" => partition.max_memory = default_memory(text, Memory::PerCpu)?,
+            "maxmempernode" => partition.max_memory = default_memory(text, Memory::PerNode)?,
+            "maxcpuspernode" if is_unlimited => partition.max_cpus_per_node = None,
+            "maxcpuspernode" => partition.max_cpus_per_node = Some(number(text, 1..=u32::MAX)?),
+            "overtimelimit" if is("none") => partition.overtime = None,
+            "overtimelimit" => partition.overtime = Some(overtime(text)?),
+            "oversubscribe" | "shared" => partition.sharing = sharing(text)?,
+            "exclusiveuser" => partition.owner_only = flag(text)?,
+            "exclusive" if is("user") => partition.owner_only = true,
+            "exclusive" if is("node") => partition.sharing = Sharing::Exclusive,
+            "hidden" => partition.is_hidden = flag(text)?,
+            "alternate" => partition.alternate = names(text).pop(),
+            "allowgroups" => partition.access.groups = some(text),
+            "allowaccounts" => partition.access.accounts = some(&text.to_lowercase()),
+            "denyaccounts" => partition.access.denied_accounts = names(&text.to_lowercase()),
+            "allowqos" => partition.access.qos = some(&text.to_lowercase()),
+            "denyqos" => partition.access.denied_qos = names(&text.to_lowercase()),
+            "allocnodes" => partition.access.hosts = hostlist::expand(if is("all") { "" } else { text })?,
             "rootonly" => partition.access.root_only = flag(text)?,
-            "allowaccounts" | "allowqos" | "allocnodes" => return Ok(is("all")),
-            "oversubscribe" | "hidden" | "disablerootjobs" | "exclusiveuser" | "lln" | "reqresv" => {
-                return Ok(is("no"));
-            }
+            "disablerootjobs" => partition.access.no_root_jobs = flag(text)?,
+            "exclusive" | "lln" | "reqresv" => return Ok(is("no")),
             "prioritytier" | "priorityjobfactor" => return Ok(text == "1"),
             "preemptmode" => return Ok(is("off")),
             _ => return Ok(false),

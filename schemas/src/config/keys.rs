@@ -4,12 +4,13 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use itertools::Itertools;
 
-use super::{Memory, Settings};
+use super::{Memory, Settings, Unit};
 use crate::{
     limits,
     step::Series,
     subjects,
-    text::{Invalid, digits, size},
+    text::{Invalid, digits, rlimits, size},
+    time::TimeLimit,
 };
 
 const NULL: &str = "(null)";
@@ -39,13 +40,65 @@ const fn fixed(name: &'static str, values: &'static [&'static str]) -> Key {
 }
 
 macro_rules! number {
-    ($name:literal, $field:ident, $range:expr, $unit:literal) => {
+    ($name:literal, $($field:ident).+, $range:expr, $unit:literal) => {
         setting(
             $name,
-            |settings, text| number(text, $range).map(|value| settings.$field = value),
-            |settings| Some(format!("{}{}", settings.$field, $unit)),
+            |settings, text| number(text, $range).map(|value| settings.$($field).+ = value),
+            |settings| Some(format!("{}{}", settings.$($field).+, $unit)),
         )
     };
+}
+
+macro_rules! switch {
+    ($name:literal, $($field:ident).+, $words:expr) => {
+        setting(
+            $name,
+            |settings, text| flag(text).map(|value| settings.$($field).+ = value),
+            |settings| Some($words[usize::from(settings.$($field).+)].into()),
+        )
+    };
+}
+
+/// Where the field is a list, each line adds a program.
+macro_rules! program {
+    ($name:literal, $($field:ident).+) => {
+        setting(
+            $name,
+            |settings, text| absolute(text).map(|_| settings.$($field).+.add(text.into())),
+            |settings| Some(or(settings.$($field).+.iter().join(","), NULL)),
+        )
+    };
+}
+
+/// Of the two keys that set one field, only the one that is in force is shown.
+macro_rules! memory {
+    ($name:literal, $field:ident, $kind:ident) => {
+        setting(
+            $name,
+            |settings, text| default_memory(text, Memory::$kind).map(|memory| settings.$field = memory),
+            |settings| match settings.$field {
+                Some(Memory::$kind(megabytes)) => Some(megabytes.to_string()),
+                None if $name.ends_with("Node") => Some("UNLIMITED".into()),
+                _ => None,
+            },
+        )
+    };
+}
+
+trait Programs {
+    fn add(&mut self, path: String);
+}
+
+impl Programs for Vec<String> {
+    fn add(&mut self, path: String) {
+        self.push(path);
+    }
+}
+
+impl Programs for Option<String> {
+    fn add(&mut self, path: String) {
+        *self = Some(path);
+    }
 }
 
 /// Keys that place or tune a part of Slurm that Muster does not have. They are shown back, and do nothing.
@@ -54,7 +107,10 @@ pub const HINTS: &str = "AccountingStorageBackupHost AccountingStorageHost Accou
     GroupUpdateForce GroupUpdateTime LogTimeFormat MaxDBDMsgs MessageTimeout PluginDir SlurmctldAddr SlurmctldDebug \
     SlurmctldHost SlurmctldLogFile SlurmctldPidFile SlurmctldPort SlurmctldSyslogDebug SlurmctldTimeout SlurmdDebug \
     SlurmdLogFile SlurmdPidFile SlurmdPort SlurmdSpoolDir SlurmdSyslogDebug SlurmdUser SlurmSchedLogFile SlurmSchedLogLevel \
-    SlurmUser SrunPortRange StateSaveLocation TCPTimeout TreeWidth";
+    SlurmUser SrunPortRange StateSaveLocation TCPTimeout TreeWidth \
+    AccountingStorageParameters AcctGatherNodeFreq BackupAddr BackupController CompleteWait ControlAddr ControlMachine \
+    CryptoType EpilogMsgTime FastSchedule GetEnvTimeout HashPlugin InactiveLimit KeepAliveTime MaxJobId MaxNodeCount \
+    MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
 
 /// Its usual spelling, if the key is a hint.
 pub fn hint(name: &str) -> Option<&'static str> {
@@ -64,8 +120,8 @@ pub fn hint(name: &str) -> Option<&'static str> {
 pub static KEYS: &[Key] = &[
     fixed("AccountingStorageEnforce", &["none"]),
     fixed("AccountingStorageTRES", &["cpu,mem,energy,node,billing,fs/disk,vmem,pages"]),
-    fixed("AccountingStorageType", &["accounting_storage/slurmdbd"]),
-    fixed("AcctGatherEnergyType", &["acct_gather_energy/rapl"]),
+    fixed("AccountingStorageType", &["accounting_storage/slurmdbd", "accounting_storage/none"]),
+    fixed("AcctGatherEnergyType", &["acct_gather_energy/rapl", "acct_gather_energy/none"]),
     fixed("AcctGatherProfileType", &["acct_gather_profile/hdf5"]),
     setting(
         "ClusterName",
@@ -75,27 +131,12 @@ pub static KEYS: &[Key] = &[
         },
         |settings| Some(settings.cluster_name.clone()),
     ),
-    setting(
-        "DefMemPerCPU",
-        |settings, text| default_memory(text, Memory::PerCpu).map(|memory| settings.default_memory = memory),
-        |settings| match settings.default_memory {
-            Some(Memory::PerCpu(megabytes)) => Some(megabytes.to_string()),
-            _ => None,
-        },
-    ),
-    setting(
-        "DefMemPerNode",
-        |settings, text| default_memory(text, Memory::PerNode).map(|memory| settings.default_memory = memory),
-        |settings| match settings.default_memory {
-            Some(Memory::PerNode(megabytes)) => Some(megabytes.to_string()),
-            Some(Memory::PerCpu(_)) => None,
-            None => Some("UNLIMITED".into()),
-        },
-    ),
+    memory!("DefMemPerCPU", default_memory, PerCpu),
+    memory!("DefMemPerNode", default_memory, PerNode),
     setting(
         "EnforcePartLimits",
         |settings, text| {
-            let enforce = if text.eq_ignore_ascii_case("all") { Ok(true) } else { flag(text) };
+            let enforce = if words(text, "all any").is_ok() { Ok(true) } else { flag(text) };
             enforce.map(|enforce| settings.enforce_partition_limits = enforce)
         },
         |settings| Some(if settings.enforce_partition_limits { "ALL" } else { "NO" }.into()),
@@ -111,13 +152,8 @@ pub static KEYS: &[Key] = &[
             })
         },
     ),
-    fixed("JobAcctGatherType", &["jobacct_gather/cgroup", "jobacct_gather/linux"]),
-    setting(
-        "JobRequeue",
-        |settings, text| flag(text).map(|requeue| settings.job_requeue = requeue),
-        |settings| Some(u8::from(settings.job_requeue).to_string()),
-    ),
-    fixed("KillOnBadExit", &["0"]),
+    fixed("JobAcctGatherType", &["jobacct_gather/cgroup", "jobacct_gather/linux", "jobacct_gather/none"]),
+    switch!("JobRequeue", job_requeue, ["0", "1"]),
     number!("KillWait", kill_wait_seconds, 0..=65_533, " sec"),
     setting(
         "MailDomain",
@@ -134,14 +170,12 @@ pub static KEYS: &[Key] = &[
     ),
     number!("MaxArraySize", max_array_size, 0..=limits::ARRAY_INDEX + 1, ""),
     number!("MaxJobCount", max_job_count, 1..=u32::MAX, ""),
-    fixed("MaxMemPerNode", &["UNLIMITED", "0"]),
     number!("MaxStepCount", max_step_count, 1..=u32::MAX, ""),
     number!("MinJobAge", min_job_age_seconds, 0..=u32::MAX, " sec"),
     fixed("MpiDefault", &["none"]),
     fixed("PreemptMode", &["OFF"]),
     fixed("PriorityType", &["priority/basic"]),
-    fixed("PrivateData", &["none"]),
-    fixed("ProctrackType", &["proctrack/cgroup", "proctrack/linuxproc"]),
+    fixed("ProctrackType", &["proctrack/cgroup", "proctrack/linuxproc", "proctrack/pgid"]),
     setting(
         "ProfileHDF5Default",
         |settings, text| parse_series(text).map(|series| settings.profile_default = series),
@@ -152,47 +186,138 @@ pub static KEYS: &[Key] = &[
         |settings, text| absolute(text).map(|path| settings.profile_dir = Some(path)),
         |settings| settings.profile_dir.as_ref().map(|dir| dir.display().to_string()),
     ),
-    fixed("PropagateResourceLimits", &["ALL"]),
-    fixed("ReturnToService", &["2"]),
     fixed("SchedulerType", &["sched/builtin"]),
-    fixed("SelectType", &["select/cons_tres"]),
     setting(
-        "SelectTypeParameters",
+        "SelectType",
         |settings, text| {
-            let unit = text.to_ascii_uppercase();
-            (settings.whole_cores, settings.count_memory) = (unit.starts_with("CR_CORE"), unit.ends_with("_MEMORY"));
-            let is_known = ["CR_CPU", "CR_CORE"].contains(&unit.trim_end_matches("_MEMORY"));
-            is_known.then_some(()).ok_or_else(|| Invalid::new("or unsupported value", text))
+            words(text, "select/cons_tres select/linear").map(|words| {
+                if words.contains("select/linear") {
+                    settings.allocation_unit = Unit::Node
+                }
+            })
         },
         |settings| {
-            let (unit, memory) =
-                (if settings.whole_cores { "CORE" } else { "CPU" }, if settings.count_memory { "_MEMORY" } else { "" });
-            Some(format!("CR_{unit}{memory}"))
+            Some(if settings.allocation_unit == Unit::Node { "select/linear" } else { "select/cons_tres" }.into())
         },
     ),
+    setting("SelectTypeParameters", set_selection, |settings| {
+        let unit = ["_CPU", "_CORE", "_SOCKET", ""][settings.allocation_unit as usize];
+        Some(format!("CR{unit}{}", if settings.count_memory { "_MEMORY" } else { "" }))
+    }),
+    program!("Prolog", programs.prolog),
+    program!("Epilog", programs.epilog),
+    program!("PrologSlurmctld", programs.controller_prolog),
+    program!("EpilogSlurmctld", programs.controller_epilog),
+    program!("TaskProlog", programs.task_prolog),
+    program!("TaskEpilog", programs.task_epilog),
+    program!("SrunProlog", client.prolog),
+    program!("SrunEpilog", client.epilog),
+    program!("HealthCheckProgram", health.program),
+    number!("PrologEpilogTimeout", programs.timeout_seconds, 0..=65_534, ""),
+    number!("HealthCheckInterval", health.interval_seconds, 0..=65_535, " sec"),
+    number!("HealthCheckTimeout", health.timeout_seconds, 1..=65_535, " sec"),
+    setting(
+        "HealthCheckNodeState",
+        |settings, text| {
+            words(text, "alloc any cycle idle nondrained_idle mixed start_only")
+                .map(|states| settings.health.states = states)
+        },
+        |settings| Some(or(settings.health.states.iter().join(",").to_uppercase(), "ANY")),
+    ),
+    setting(
+        "PrologFlags",
+        |settings, text| shown_back(settings, "PrologFlags", text, "alloc contain nohold"),
+        |settings| given(settings, "PrologFlags"),
+    ),
+    setting(
+        "AccountingStoreFlags",
+        |settings, text| words(text, "job_comment job_extra job_env job_script").map(|kinds| settings.stored = kinds),
+        |settings| Some(or(settings.stored.iter().join(","), NULL)),
+    ),
+    switch!("KillOnBadExit", client.kill_on_bad_exit, ["0", "1"]),
+    switch!("JobFileAppend", append_output, ["0", "1"]),
+    switch!("DisableRootJobs", no_root_jobs, ["no", "yes"]),
+    number!("WaitTime", client.straggler_seconds, 0..=65_533, " sec"),
+    number!("ReturnToService", return_to_service, 0..=2, ""),
+    number!("MaxTasksPerNode", max_tasks_per_node, 1..=limits::TASKS_PER_NODE, ""),
+    memory!("MaxMemPerCPU", max_memory, PerCpu),
+    memory!("MaxMemPerNode", max_memory, PerNode),
+    setting(
+        "OverTimeLimit",
+        |settings, text| overtime(text).map(|more| settings.overtime = Some(more)),
+        |settings| {
+            Some(
+                settings
+                    .overtime
+                    .map_or(Some(0), TimeLimit::seconds)
+                    .map_or("UNLIMITED".into(), |seconds| format!("{} min", seconds / 60)),
+            )
+        },
+    ),
+    setting(
+        "RequeueExit",
+        |settings, text| text.parse().map(|codes| settings.requeue_exits = codes),
+        |settings| Some(or(settings.requeue_exits.to_string(), NULL)),
+    ),
+    setting(
+        "RequeueExitHold",
+        |settings, text| text.parse().map(|codes| settings.hold_exits = codes),
+        |settings| Some(or(settings.hold_exits.to_string(), NULL)),
+    ),
+    setting(
+        "PropagateResourceLimits",
+        |settings, text| rlimits::parse(text).map(|some| settings.propagated = some),
+        |settings| Some(settings.propagated.as_deref().map_or("ALL".into(), rlimits::format)),
+    ),
+    setting(
+        "PropagateResourceLimitsExcept",
+        |settings, text| rlimits::parse(text).map(|some| settings.propagated = Some(rlimits::others(some))),
+        |_| None,
+    ),
+    setting(
+        "DependencyParameters",
+        |settings, text| {
+            words(text, "kill_invalid_depend disable_remote_singleton")
+                .map(|words| settings.cancel_if_hopeless = words.contains("kill_invalid_depend"))
+        },
+        |settings| Some(if settings.cancel_if_hopeless { "kill_invalid_depend" } else { NULL }.into()),
+    ),
+    setting(
+        "ScronParameters",
+        |settings, text| words(text, "enable").map(|_| settings.has_cron = true),
+        |settings| Some(if settings.has_cron { "enable" } else { NULL }.into()),
+    ),
+    setting(
+        "PrivateData",
+        |settings, text| words(text, "none jobs reservations").map(|kinds| settings.private = kinds),
+        |settings| Some(or(settings.private.iter().join(","), "none")),
+    ),
     number!("SlurmdTimeout", node_timeout_seconds, 15..=65_533, " sec"),
-    fixed("TaskPlugin", &["task/cgroup,task/affinity", "task/affinity,task/cgroup", "task/cgroup", "task/affinity"]),
-    fixed("TopologyPlugin", &["topology/flat"]),
+    fixed(
+        "TaskPlugin",
+        &[
+            "task/cgroup,task/affinity",
+            "task/affinity,task/cgroup",
+            "task/cgroup",
+            "task/affinity",
+            "affinity,cgroup",
+            "task/none",
+        ],
+    ),
+    fixed("TopologyPlugin", &["topology/flat", "topology/default", "topology/none"]),
     fixed("AllowSpecResourcesUsage", &["no"]),
     fixed("BurstBufferType", &[NULL]),
-    fixed("DependencyParameters", &[NULL]),
     fixed("GresTypes", &[NULL]),
-    fixed("InactiveLimit", &["0 sec", "0"]),
     fixed("JobCompType", &["jobcomp/none"]),
     fixed("JobSubmitPlugins", &[NULL]),
     fixed("LaunchParameters", &[NULL]),
     fixed("Licenses", &[NULL]),
-    fixed("MaxTasksPerNode", &["4096"]),
     fixed("NodeFeaturesPlugins", &[NULL]),
-    fixed("OverTimeLimit", &["0 min", "0"]),
     fixed("PreemptType", &[NULL, "preempt/none"]),
-    fixed("PrologFlags", &[NULL]),
     fixed("SchedulerParameters", &[NULL]),
     fixed("SlurmctldParameters", &[NULL]),
     fixed("SwitchType", &[NULL, "switch/none"]),
-    fixed("TmpFS", &["/tmp"]),
     fixed("TrackWCKey", &["no"]),
-    fixed("WaitTime", &["0 sec", "0"]),
 ];
 
 impl Key {
@@ -219,6 +344,51 @@ impl Key {
             Meaning::Setting(_, show) => show(settings),
             Meaning::Fixed(values) => given.or_else(|| Some(values[0].into())),
         }
+    }
+}
+
+fn or(text: String, if_empty: &str) -> String {
+    if text.is_empty() { if_empty.into() } else { text }
+}
+
+/// The items of a list in lower case, each of which must be among `known`.
+fn words(text: &str, known: &str) -> Result<BTreeSet<String>, Invalid> {
+    let word = |item: &str| {
+        let found = known.split(' ').find(|word| word.eq_ignore_ascii_case(item));
+        found.map(String::from).ok_or_else(|| Invalid::new("or unsupported value", item))
+    };
+    text.split(',').map(word).collect()
+}
+
+/// For flags that ask for what Muster always does.
+fn shown_back(settings: &mut Settings, key: &str, text: &str, known: &str) -> Result<(), Invalid> {
+    words(text, known).map(|_| _ = settings.inert.insert(key.into(), text.into()))
+}
+
+fn given(settings: &Settings, key: &str) -> Option<String> {
+    Some(settings.inert.get(key).map_or(NULL, |text| text).into())
+}
+
+fn set_selection(settings: &mut Settings, text: &str) -> Result<(), Invalid> {
+    let known =
+        "cr_cpu cr_cpu_memory cr_core cr_core_memory cr_socket cr_socket_memory cr_memory cr_core_default_dist_block";
+    let words = words(text, known)?;
+    let has = |start: &str| words.iter().any(|word| word.starts_with(start) && !word.ends_with("_block"));
+    settings.count_memory = words.iter().any(|word| word.ends_with("_memory"));
+    settings.allocation_unit = match settings.allocation_unit {
+        Unit::Node => Unit::Node,
+        _ if has("cr_core") => Unit::Core,
+        _ if has("cr_socket") => Unit::Socket,
+        _ => Unit::Cpu,
+    };
+    Ok(())
+}
+
+/// In minutes.
+pub(super) fn overtime(text: &str) -> Result<TimeLimit, Invalid> {
+    match text.to_ascii_lowercase().as_str() {
+        "unlimited" | "infinite" => Ok(TimeLimit::Unlimited),
+        minutes => number(minutes, 0..=65_533).map(|minutes| TimeLimit::Seconds(60 * minutes)),
     }
 }
 

@@ -14,7 +14,7 @@ pub use alter::Alteration;
 pub use parse::{ConfigError, Finding, Loader, Standing, key_of};
 use serde::{Deserialize, Serialize};
 
-use crate::{ids::Name, resources::Resources, step::Series, time::TimeLimit};
+use crate::{ids::Name, node::Outage, resources::Resources, step::Series, text::IndexSet, time::TimeLimit};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -38,8 +38,29 @@ pub struct Settings {
     pub default_memory: Option<Memory>,
     /// Memory is a resource that jobs use up and are held to.
     pub count_memory: bool,
-    /// Jobs get whole cores, which holds only where a core has one thread.
-    pub whole_cores: bool,
+    pub allocation_unit: Unit,
+    pub max_memory: Option<Memory>,
+    pub max_tasks_per_node: u32,
+    pub overtime: Option<TimeLimit>,
+    pub programs: SitePrograms,
+    pub health: HealthCheck,
+    pub client: ClientDefaults,
+    /// Batch jobs that exit with one of these are requeued; with one of the next, requeued and held.
+    pub requeue_exits: IndexSet,
+    pub hold_exits: IndexSet,
+    pub append_output: bool,
+    pub no_root_jobs: bool,
+    /// The resource limits that tasks inherit. Unset: all.
+    pub propagated: Option<Vec<u32>>,
+    /// 0: a node that was silent stays down. 1: only one that rebooted does. 2: both return.
+    pub return_to_service: u8,
+    pub cancel_if_hopeless: bool,
+    pub has_cron: bool,
+    pub users_may_top: bool,
+    /// What users may see only of their own.
+    pub private: BTreeSet<String>,
+    /// What accounting is asked to keep, in the words of `AccountingStoreFlags`.
+    pub stored: BTreeSet<String>,
     pub enforce_partition_limits: bool,
     pub first_job_id: u64,
     pub job_requeue: bool,
@@ -65,7 +86,24 @@ impl Default for Settings {
             cluster_name: "muster".into(),
             default_memory: None,
             count_memory: true,
-            whole_cores: false,
+            allocation_unit: Unit::Cpu,
+            max_memory: None,
+            max_tasks_per_node: crate::limits::TASKS_PER_NODE,
+            overtime: None,
+            programs: SitePrograms::default(),
+            health: HealthCheck { timeout_seconds: 60, ..HealthCheck::default() },
+            client: ClientDefaults::default(),
+            requeue_exits: IndexSet::default(),
+            hold_exits: IndexSet::default(),
+            append_output: false,
+            no_root_jobs: false,
+            propagated: None,
+            return_to_service: 2,
+            cancel_if_hopeless: false,
+            has_cron: false,
+            users_may_top: false,
+            private: BTreeSet::new(),
+            stored: BTreeSet::new(),
             enforce_partition_limits: false,
             first_job_id: 1,
             job_requeue: true,
@@ -91,6 +129,49 @@ impl Settings {
     }
 }
 
+/// A job's CPUs on a node are rounded up to whole ones of these.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Unit {
+    Cpu,
+    Core,
+    Socket,
+    Node,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SitePrograms {
+    pub prolog: Vec<String>,
+    pub epilog: Vec<String>,
+    pub controller_prolog: Vec<String>,
+    pub controller_epilog: Vec<String>,
+    pub task_prolog: Option<String>,
+    pub task_epilog: Option<String>,
+    /// Zero: none.
+    pub timeout_seconds: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HealthCheck {
+    pub program: Option<String>,
+    /// Zero: never.
+    pub interval_seconds: u32,
+    pub timeout_seconds: u32,
+    /// The states of the nodes that are checked, in `HealthCheckNodeState`'s words. Empty: any.
+    pub states: BTreeSet<String>,
+}
+
+/// What `srun` does unless it is told otherwise.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClientDefaults {
+    pub prolog: Option<String>,
+    pub epilog: Option<String>,
+    pub kill_on_bad_exit: bool,
+    pub straggler_seconds: u32,
+}
+
 /// How a job asks for memory, in megabytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Memory {
@@ -110,6 +191,23 @@ pub struct NodeConfig {
     pub labels: Vec<Name>,
     /// Lighter nodes are used first.
     pub weight: u32,
+    pub comment: String,
+    pub extra: String,
+    /// It is out of service when it first appears.
+    pub outage: Option<(Outage, String)>,
+}
+
+impl NodeConfig {
+    pub fn cpus_in(&self, unit: Unit) -> u64 {
+        // A node may be declared with a CPU for each core, whatever its threads.
+        let per_socket = (self.resources.cpus / u64::from(self.sockets.max(1))).max(1);
+        match unit {
+            Unit::Cpu => 1,
+            Unit::Core => (per_socket / u64::from(self.cores_per_socket.max(1))).max(1),
+            Unit::Socket => per_socket,
+            Unit::Node => self.resources.cpus,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -143,7 +241,40 @@ pub struct PartitionConfig {
     pub min_nodes: u32,
     pub max_nodes: Option<u32>,
     pub default_memory: Option<Memory>,
+    pub max_memory: Option<Memory>,
+    pub max_cpus_per_node: Option<u32>,
+    /// Unset: the cluster's.
+    pub overtime: Option<TimeLimit>,
+    pub sharing: Sharing,
+    /// A node runs one user's jobs at a time.
+    pub owner_only: bool,
+    pub is_hidden: bool,
+    /// Takes the jobs that are submitted while this one is closed.
+    pub alternate: Option<Name>,
     pub access: Access,
+}
+
+/// Whether jobs share CPUs. The numbers are how many may be on one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Sharing {
+    #[default]
+    No,
+    /// Each job gets whole nodes.
+    Exclusive,
+    /// Among the jobs that ask for it.
+    Yes(u32),
+    Force(u32),
+}
+
+impl std::fmt::Display for Sharing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::No => f.write_str("NO"),
+            Self::Exclusive => f.write_str("EXCLUSIVE"),
+            Self::Yes(jobs) => write!(f, "YES:{jobs}"),
+            Self::Force(jobs) => write!(f, "FORCE:{jobs}"),
+        }
+    }
 }
 
 /// Who may submit to a partition. An empty list restricts nothing.
@@ -152,6 +283,14 @@ pub struct PartitionConfig {
 pub struct Access {
     pub groups: Vec<Name>,
     pub root_only: bool,
+    pub no_root_jobs: bool,
+    /// The hosts from which jobs may be submitted.
+    pub hosts: Vec<Name>,
+    pub accounts: Vec<Name>,
+    /// This and `denied_qos` count only where nothing is allowed by name.
+    pub denied_accounts: Vec<Name>,
+    pub qos: Vec<Name>,
+    pub denied_qos: Vec<Name>,
 }
 
 impl PartitionConfig {

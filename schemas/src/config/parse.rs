@@ -99,13 +99,8 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
             .duplicates()
             .next()
             .map(|name| format!("the node {name} is defined twice"));
-        let threaded = nodes.iter().find(|node| self.config.settings.whole_cores && node.threads_per_core > 1);
-        let threaded =
-            threaded.map(|node| format!("CR_Core is supported only with ThreadsPerCore=1, unlike on {}", node.name));
         let none = nodes.is_empty().then(|| "no NodeName line defines a node".into());
-        for (key, problem) in [("NodeName", twice.or(none)), ("SelectTypeParameters", threaded)] {
-            problem.into_iter().for_each(|problem| self.note(&file, key.into(), Err(problem)));
-        }
+        twice.or(none).into_iter().for_each(|problem| self.note(&file, "NodeName".into(), Err(problem)));
         for (place, name, pairs) in std::mem::take(&mut self.partitions) {
             let result = self.partition(&name, pairs);
             self.note(&place, format!("PartitionName={name}"), result);

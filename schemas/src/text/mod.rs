@@ -1,9 +1,11 @@
 //! The grammars in which users write and read values.
 
+pub mod cron;
 pub mod duration;
 pub mod hostlist;
 mod index_set;
 pub mod pattern;
+pub mod rlimits;
 pub mod size;
 pub mod timestamp;
 

@@ -58,6 +58,7 @@ pub fn expand(pattern: &str, values: Values) -> String {
             ('J', step) => format!("{}.{step}", number(values.job.0)),
             ('s', StepId::Batch) => "batch".into(),
             ('s', StepId::Number(step)) => number(step.into()),
+            ('S', _) => crate::ids::sluid(values.job, values.restarts),
             ('N', _) => values.node.into(),
             ('n', _) => number(values.node_index.into()),
             ('r', _) => number(values.restarts.into()),

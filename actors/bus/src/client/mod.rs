@@ -158,6 +158,10 @@ impl Client {
         }
     }
 
+    pub fn has_will(&self) -> bool {
+        self.will.is_some()
+    }
+
     /// Sends the requests that are due, and says when the next one is.
     fn transmit(&mut self) -> Option<Instant> {
         let (link, now) = (self.link.as_mut()?, Instant::now());

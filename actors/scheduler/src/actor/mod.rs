@@ -3,10 +3,10 @@
 //! Every message that leaves, the answer to a mere question included, waits for the commit of the
 //! events before it. So nobody ever learns of state that a crash could take back.
 
-mod mailer;
+mod chores;
 mod requests;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use anyhow::{Context as _, Result, ensure};
@@ -33,7 +33,7 @@ struct Scheduler {
     core: Core,
     waiters: Waiters,
     users: Users,
-    mailer: mailer::Mailer,
+    turns: chores::Turns,
     host: String,
     dir: ClusterDir,
     bus: Bus,
@@ -70,6 +70,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
     let (sequence, state, replayed) = recover(&journal, &snapshots).await?;
     let administrator = Uid(nix::unistd::geteuid().as_raw());
     let mut core = Core::new(state, Time::now(), administrator, dir.profiles());
+    core.zone = jiff::tz::TimeZone::system();
     let loaded = muster_host::config::load(&dir).and_then(|config| Ok(core.configure(administrator, config)?));
     match loaded {
         // A half-made edit must not keep a restarted scheduler from its running jobs.
@@ -90,7 +91,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             core,
             waiters: Waiters::default(),
             users: Users::default(),
-            mailer: mailer::Mailer::default(),
+            turns: chores::Turns::default(),
             host: muster_host::machine::host_name(),
             dir,
             bus,
@@ -136,7 +137,7 @@ impl Actor for Scheduler {
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(HOUSEKEEPING, |scheduler, context| {
             scheduler.core.now = Time::now();
-            scheduler.core.note_silent_nodes();
+            scheduler.core.review_nodes();
             scheduler.trim();
             scheduler.flush_soon(context);
         });
@@ -158,16 +159,19 @@ impl Scheduler {
     fn flush(&mut self, context: &mut Context<Self>) {
         self.core.now = Time::now();
         self.core.run_timers();
+        let begun = Instant::now();
         self.core.schedule();
+        self.core.counts.passes.add(begun.elapsed());
         self.waiters.review(&mut self.core, &mut self.replies);
-        let letters = self.core.letters();
         let (batch, orders) = self.core.take_batch();
+        let chores = std::mem::take(&mut self.core.chores);
         let subjects = &self.bus.subjects;
         let orders =
             orders.into_iter().map(|order| Outgoing::new(subjects.orders(&order.node, order.incarnation), order.order));
         let outgoing: Vec<Outgoing> = orders.chain(self.replies.drain(..)).collect();
         if batch.events.is_empty() {
             outgoing.into_iter().for_each(|message| self.bus.send(message));
+            chores.into_iter().for_each(|chore| self.run_chore(chore, context));
             return self.rest(context);
         }
         let commit = codec::encode(&batch);
@@ -179,9 +183,7 @@ impl Scheduler {
             Ok(sequence) => {
                 scheduler.sequence = sequence;
                 outgoing.into_iter().for_each(|message| scheduler.bus.send(message));
-                for letter in letters {
-                    scheduler.mailer.send(scheduler.core.state.config.settings.mail_program.clone(), letter);
-                }
+                chores.into_iter().for_each(|chore| scheduler.run_chore(chore, context));
                 snapshot.into_iter().for_each(|state| scheduler.write_snapshot(state, context));
                 scheduler.flush(context);
             }

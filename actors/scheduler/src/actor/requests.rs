@@ -1,5 +1,7 @@
 //! Hands each request to the core, and keeps the reply for after the commit.
 
+use std::time::Instant;
+
 use actix::prelude::*;
 use muster_bus::{Outgoing, Request};
 use muster_schemas::{
@@ -18,7 +20,13 @@ use crate::waiters::Wait;
 impl StreamHandler<Request> for Scheduler {
     fn handle(&mut self, request: Request, context: &mut Context<Self>) {
         self.core.now = Time::now();
+        let (verb, uid, begun) = (request.verb().to_owned(), request.responder.uid, Instant::now());
         let reply = self.dispatch(request);
+        let (counts, span) = (&mut self.core.counts, begun.elapsed());
+        counts.by_user.entry(uid).or_default().add(span);
+        // A client chooses the verb, and must not make this grow.
+        let verb = if counts.by_verb.len() < 100 || counts.by_verb.contains_key(&verb) { verb } else { "other".into() };
+        counts.by_verb.entry(verb).or_default().add(span);
         self.replies.extend(reply);
         self.flush_soon(context);
     }
@@ -31,16 +39,23 @@ impl Scheduler {
         Some(match request.verb() {
             Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
             Submit::VERB => request.answer(|uid, call| self.submit(uid, call)),
-            Control::VERB => request.answer(|uid, call: Control| {
-                let groups = users.account(uid, 0).map(|account| account.groups).unwrap_or_default();
-                Ok(core.control(uid, &groups, call))
-            }),
-            ListJobs::VERB => request.answer(|_, call: ListJobs| {
+            Control::VERB => {
+                request.answer(|uid, call: Control| Ok(core.control(uid, &users.viewer(uid).groups, call)))
+            }
+            Top::VERB => request.answer(|uid, call: Top| core.top(uid, call)),
+            Triggers::VERB => {
+                request.answer(|uid, call: Triggers| core.triggers(users.account(uid, u32::MAX)?.owner, call))
+            }
+            Crontab::VERB => {
+                request.answer(|uid, call: Crontab| core.crontab(uid, &users.account(call.user, u32::MAX)?, call))
+            }
+            Diagnose::VERB => request.answer(|uid, call: Diagnose| core.diagnose(uid, call)),
+            ListJobs::VERB => request.answer(|uid, call: ListJobs| {
                 core.schedule();
-                Ok(core.list_jobs(call))
+                Ok(core.list_jobs(&users.viewer(uid), call))
             }),
             GetScript::VERB => request.answer(|uid, call: GetScript| core.script(uid, call.job)),
-            ListNodes::VERB => request.answer(|_, _: ListNodes| Ok(core.list_nodes())),
+            ListNodes::VERB => request.answer(|uid, call: ListNodes| Ok(core.list_nodes(&users.viewer(uid), call))),
             DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.account(uid, 0)?.owner, call)),
             Alter::VERB => request.answer(|uid, Alter(alteration)| core.alter(uid, &alteration)),
             GetConfig::VERB => request.answer(|_, _: GetConfig| Ok(core.config())),
@@ -88,8 +103,11 @@ impl Scheduler {
 
     fn submit(&mut self, uid: Uid, call: Submit) -> Result<Submitted, Refusal> {
         let wants_mail = call.spec.mail.is_some();
-        let account = self.users.account(uid, call.spec.owner.gid)?;
-        let mut submitted = self.core.submit(account.owner, &account.groups, call)?;
+        if call.for_user.is_some_and(|user| user != uid) {
+            self.core.check_administrator(uid)?;
+        }
+        let account = self.users.account(call.for_user.unwrap_or(uid), call.spec.owner.gid)?;
+        let mut submitted = self.core.submit(&account, call)?;
         let program = &self.core.state.config.settings.mail_program;
         if wants_mail && !program.exists() {
             submitted.warnings.push(format!("no mail will be sent: MailProg, {}, does not exist", program.display()));

@@ -7,8 +7,8 @@ use muster_schemas::{
     },
     event::Change,
     ids::{JobId, Name, Selector, StepId, StepKey, Token, Uid},
-    job::{Exit, Hold, JobState, Outcome},
-    orders::Reach,
+    job::{Exit, Hold, JobState, Outcome, Stage},
+    orders::{Order, Reach},
     step::Stop,
     text::IndexSet,
 };
@@ -18,6 +18,8 @@ use super::{
     Core,
     matching::{matcher, selected},
 };
+
+const NOTICE_CHARACTERS: usize = 4096;
 
 impl Core {
     /// Returns the named jobs for which it failed.
@@ -50,7 +52,15 @@ impl Core {
             }
             // Of an array, some tasks will always have ended or not started.
             let is_expected = |why: &Refusal| {
-                succeeded && matches!(why, Refusal::AlreadyEnded | Refusal::NotStarted | Refusal::NotPending)
+                succeeded
+                    && matches!(
+                        why,
+                        Refusal::AlreadyEnded
+                            | Refusal::NotStarted
+                            | Refusal::NotPending
+                            | Refusal::OnlyComponent
+                            | Refusal::UnknownJob
+                    )
             };
             failures.extend(refusal.filter(|why| !is_expected(why)).map(|why| (selector.clone(), why)));
         }
@@ -78,13 +88,24 @@ impl Core {
         }
         let (hold, is_admin) = (job.hold, self.is_administrator(uid));
         match action {
+            Action::Cancel if job.state == JobState::Pending && job.leader() != id => {
+                return Err(Refusal::OnlyComponent);
+            }
             Action::Cancel => self.cancel(id, tasks, cancelled, false),
+            Action::Suspend | Action::Resume if !is_admin => return Err(Refusal::Denied),
+            Action::Suspend => return self.suspend(id, true),
+            Action::Resume => return self.suspend(id, false),
+            Action::Notify(_) if job.state == JobState::Pending => return Err(Refusal::NotStarted),
+            Action::Notify(text) => self.notify(id, text),
             Action::Signal { signal: SIGKILL, target } if *target != SignalTarget::BatchShell => {
                 self.cancel(id, tasks, cancelled, true)
             }
             Action::Signal { .. } if job.state == JobState::Pending => return Err(Refusal::NotStarted),
             Action::Signal { signal, target } => self.signal_job(id, *signal, *target),
-            Action::Hold { .. } | Action::Release if hold == Some(Hold::Admin) && !is_admin => {
+            Action::Requeue { hold: Some(Hold::Admin) } if !is_admin => return Err(Refusal::Denied),
+            Action::Hold { .. } | Action::Release | Action::Requeue { .. }
+                if hold == Some(Hold::Admin) && !is_admin =>
+            {
                 return Err(Refusal::Denied);
             }
             Action::Hold { by_user } => {
@@ -106,6 +127,11 @@ impl Core {
                 self.stop_step(key, Stop { outcome, at_once: true })
             }
             Action::Signal { signal, .. } => self.signal_step(key, *signal, Reach::All),
+            Action::Update(update) => {
+                let present = self.state.steps[&key].spec.time_limit;
+                let time_limit = super::update::new_limit(update, Some(present))?.ok_or(Refusal::UnknownJob)?;
+                self.record(Change::StepLimited { key, time_limit });
+            }
             _ => return Err(Refusal::UnknownJob),
         }
         Ok(())
@@ -122,8 +148,7 @@ impl Core {
     }
 
     pub(super) fn signal_job(&mut self, id: JobId, signal: i32, target: SignalTarget) {
-        let keys: Vec<StepKey> = self.state.running_steps(id).map(|step| step.key).collect();
-        for key in keys {
+        for key in self.running_keys(id) {
             match (key.step, target) {
                 (StepId::Batch, SignalTarget::BatchShell) => self.signal_step(key, signal, Reach::Leader),
                 (_, SignalTarget::Everything) | (StepId::Number(_), SignalTarget::Steps) => {
@@ -141,19 +166,53 @@ impl Core {
         }
     }
 
-    fn requeue(&mut self, id: JobId, hold: bool) -> Result<(), Refusal> {
+    pub(super) fn suspend(&mut self, id: JobId, is_suspended: bool) -> Result<(), Refusal> {
         let job = &self.state.jobs[&id];
+        match (job.state, is_suspended) {
+            (JobState::Pending, _) => return Err(Refusal::NotStarted),
+            (JobState::Completing, _) => return Err(Refusal::AlreadyEnded),
+            (JobState::Running, false) => return Err(Refusal::NotSuspended),
+            (JobState::Running, true) if job.stage != Stage::Work => return Err(Refusal::NotStarted),
+            (JobState::Suspended, true) => return Ok(()),
+            _ => self.record(Change::JobSuspended { job: id, is_suspended }),
+        }
+        for key in self.running_keys(id) {
+            self.order_step(key, &Order::Freeze { key, is_frozen: is_suspended });
+        }
+        Ok(())
+    }
+
+    /// Through its script, or else its first step.
+    fn notify(&mut self, id: JobId, text: &str) {
+        let first = self.state.running_steps(id).find(|step| step.key.step.is_users());
+        if let Some(step) = first {
+            let (key, node) = (step.key, step.running_on.first().cloned());
+            self.order(&node, &Order::Notify { key, text: text.chars().take(NOTICE_CHARACTERS).collect() });
+        }
+    }
+
+    pub(super) fn requeue(&mut self, id: JobId, hold: Option<Hold>) -> Result<(), Refusal> {
+        let job = &self.state.jobs[&id];
+        let ids: Vec<JobId> = [id].into_iter().chain(job.followers()).collect();
+        let is_over = |id| self.state.jobs.get(id).is_some_and(|job| job.state.is_final());
         match job.state {
+            _ if job.leader() != id => return Err(Refusal::OnlyComponent),
             _ if job.spec.batch.is_none() => return Err(Refusal::NotBatch),
-            _ if job.spec.no_requeue => return Err(Refusal::Disabled),
+            _ if !job.spec.may_requeue() => return Err(Refusal::Disabled),
+            JobState::Pending if let Some(recurrence) = &job.spec.recurrence => {
+                let begin = recurrence.next_after(job.begin.unwrap_or(self.now), &self.zone);
+                self.record(Change::JobDeferred { job: id, begin });
+            }
             _ if job.started.is_none() => return Err(Refusal::NotStarted),
-            JobState::Running => self.end_job(id, JobState::Requeued.into(), Exit::default(), false),
-            JobState::Completing => return Err(Refusal::AlreadyEnded),
-            _ => self.record(Change::JobRevived { job: id }),
+            JobState::Running | JobState::Suspended
+                if ids.iter().all(|id| self.state.jobs.get(id).is_some_and(|job| job.outcome.is_none())) =>
+            {
+                self.end_job(id, JobState::Requeued.into(), Exit::default(), false)
+            }
+            _ if ids.iter().all(is_over) => ids.iter().for_each(|job| self.record(Change::JobRevived { job: *job })),
+            _ => return Err(Refusal::AlreadyEnded),
         }
-        if hold {
-            self.hold(id, None, Some(Hold::User));
-        }
+        ids.into_iter().filter(|_| hold.is_some()).for_each(|id| self.hold(id, None, hold));
         Ok(())
     }
 
@@ -165,7 +224,7 @@ impl Core {
         }
         match job.state {
             JobState::Pending => self.end_job(id, Outcome::cancelled_by(uid), Exit::default(), false),
-            JobState::Running => self.end_job(id, exit.job_state().into(), exit, false),
+            JobState::Running | JobState::Suspended => self.end_job(id, exit.job_state().into(), exit, false),
             _ => {}
         }
         Ok(())
@@ -174,13 +233,17 @@ impl Core {
     /// The client that holds this token has died.
     pub fn abandon(&mut self, uid: Uid, token: Token) {
         let outcome = Outcome::cancelled_by(uid);
-        if let Some(key) = self.state.index.step_tokens.get(&(uid, token)) {
+        for key in self.steps_of_token(uid, token).iter().map(|step| step.key).collect::<Vec<_>>() {
             // It may well have ended already.
-            let _ = self.act_on_step(*key, &Action::Cancel, outcome);
+            let _ = self.act_on_step(key, &Action::Cancel, outcome);
         }
         let job = self.state.index.job_tokens.get(&(uid, token)).and_then(|id| self.state.jobs.get(id));
-        if let Some(job) = job.filter(|job| job.outcome.is_none()) {
-            self.end_job(job.id, outcome, Exit::default(), false);
+        let ids: Vec<JobId> =
+            job.into_iter().flat_map(|job| self.state.components(job).chain([job])).map(|job| job.id).collect();
+        for id in ids {
+            if self.state.jobs[&id].outcome.is_none() {
+                self.end_job(id, outcome, Exit::default(), false);
+            }
         }
     }
 }

@@ -3,24 +3,30 @@
 use std::collections::HashSet;
 
 use muster_schemas::{
+    errand::Errand,
     event::Change,
     ids::JobId,
-    job::{Job, JobState, Occasion, Owner},
+    job::{Alarm, Job, JobState, Occasion},
     text::duration,
+    time::Time,
 };
 
-use super::Core;
+use super::{Chore, Core};
 
-pub struct Letter {
-    pub owner: Owner,
-    pub address: String,
-    pub subject: String,
-}
+const PROGRAM_SECONDS: u32 = 120;
 
 impl Core {
-    /// Call it before [`Self::take_batch`], and send them after the commit.
-    pub fn letters(&self) -> Vec<Letter> {
+    pub(super) fn write_letters(&mut self) {
         let state = &self.state;
+        let alarms = self.events.iter().filter_map(|event| match &event.change {
+            Change::AlarmRang { job, alarm: Alarm::TimeUsed(percent) } => {
+                Some((state.jobs.get(job)?, Occasion::TimeUsed(*percent)))
+            }
+            Change::AlarmRang { job, alarm: Alarm::Hopeless } => {
+                Some((state.jobs.get(job)?, Occasion::HopelessDependency))
+            }
+            _ => None,
+        });
         let started = self.events.iter().filter_map(|event| match &event.change {
             Change::JobStarted { job, .. } => state.jobs.get(job),
             _ => None,
@@ -28,19 +34,19 @@ impl Core {
         let ended = state.touched.jobs.iter().filter_map(|id| state.jobs.get(id)).filter(|job| job.state.is_final());
         let mut arrays_told: HashSet<JobId> = HashSet::new();
         let mut letters = Vec::new();
-        for (job, has_ended) in
-            started.map(|job| (job, false)).chain(ended.chain(&state.touched.requeued).map(|job| (job, true)))
-        {
-            let Some(mail) = &job.spec.mail else { continue };
+        let ended = ended.chain(&state.touched.requeued).map(|job| (job, Occasion::End));
+        for (job, occasion) in started.map(|job| (job, Occasion::Begin)).chain(alarms).chain(ended) {
+            let Some(mail) = job.spec.mail.as_ref().filter(|_| job.leader() == job.id) else { continue };
             let whole = job.spec.array.as_ref().filter(|_| !mail.each_task && job.state != JobState::Requeued);
-            let told = match (whole, has_ended) {
-                (None, _) => Some(job.clone()),
-                (Some(array), false) => {
+            let told = match (whole, occasion) {
+                (Some(array), Occasion::Begin) => {
                     (job.array_task().map(|(_, task)| task) == array.tasks.first()).then(|| job.clone())
                 }
-                (Some(_), true) => self.ended_array(job.family()).filter(|_| arrays_told.insert(job.family())),
+                (Some(_), Occasion::End) => self.ended_array(job.family()).filter(|_| arrays_told.insert(job.family())),
+                _ => Some(job.clone()),
             };
-            let Some((job, news)) = told.and_then(|job| news(&job, has_ended, &mail.occasions).map(|news| (job, news)))
+            let Some((job, news)) =
+                told.and_then(|job| news(&job, occasion, &mail.occasions, self.now).map(|news| (job, news)))
             else {
                 continue;
             };
@@ -55,21 +61,32 @@ impl Core {
                 address = format!("{address}@{domain}");
             }
             let name = job.spec.name.replace(char::is_control, " ");
-            letters.push(Letter {
-                owner: job.spec.owner.clone(),
-                address,
-                subject: format!("Slurm {id} Name={name} {news}"),
-            });
+            let (program, subject) =
+                (state.config.settings.mail_program.display().to_string(), format!("Slurm {id} Name={name} {news}"));
+            let mut errand = self.errand_about(&job, vec![program, "-s".into(), subject, address], "mail");
+            errand.variables.push(("SLURM_JOB_STATE".into(), job.state.name().into()));
+            errand.variables.push(("SLURM_JOB_MAIL_TYPE".into(), news.split(',').next().unwrap_or_default().into()));
+            letters.push(Chore::Mail(Errand {
+                user: Some(job.spec.owner.clone()),
+                timeout_seconds: PROGRAM_SECONDS,
+                ..errand
+            }));
         }
-        letters
+        self.chores.append(&mut letters);
     }
 }
 
 /// Nothing, if the owner has not asked to hear of it.
-fn news(job: &Job, has_ended: bool, wanted: &[Occasion]) -> Option<String> {
-    if !has_ended {
-        let queued = duration::long(job.started?.seconds_since(job.submitted));
-        return wanted.contains(&Occasion::Begin).then(|| format!("Began, Queued time {queued}"));
+fn news(job: &Job, occasion: Occasion, wanted: &[Occasion], now: Time) -> Option<String> {
+    let ran = duration::long(job.run_seconds(now));
+    match occasion {
+        Occasion::End => {}
+        _ if !wanted.contains(&occasion) => return None,
+        Occasion::Begin => {
+            return Some(format!("Began, Queued time {}", duration::long(job.started?.seconds_since(job.submitted))));
+        }
+        Occasion::TimeUsed(percent) => return Some(format!("Reached {percent}% of time limit, Run time {ran}")),
+        _ => return Some("Invalid dependency".into()),
     }
     let (verb, occasions): (_, &[_]) = match job.state {
         JobState::Requeued => ("Requeued", &[Occasion::Requeue]),
@@ -77,7 +94,6 @@ fn news(job: &Job, has_ended: bool, wanted: &[Occasion]) -> Option<String> {
         JobState::Timeout => ("Failed", &[Occasion::End, Occasion::Fail, Occasion::TimeLimit]),
         _ => ("Failed", &[Occasion::End, Occasion::Fail]),
     };
-    let ran = duration::long(job.run_seconds(job.ended?));
     occasions
         .iter()
         .any(|occasion| wanted.contains(occasion))

@@ -19,7 +19,14 @@ pub fn selected<'a>(state: &'a State, selector: &'a Selector) -> impl Iterator<I
     let family = state
         .family(selector.job)
         .filter(|job| selector.step.is_none() || selector.tasks.is_some() || job.id == selector.job);
-    family.filter_map(|job| match &selector.tasks {
+    let leader = state.jobs.get(&selector.job).into_iter();
+    let followers = leader.flat_map(Job::followers).filter_map(|id| state.jobs.get(&id));
+    let is_at = |job: &&Job| {
+        selector.offset.is_none_or(|offset| {
+            job.leader() == selector.job && job.spec.component.is_some_and(|part| part.offset == offset)
+        })
+    };
+    family.chain(followers).filter(is_at).filter_map(|job| match &selector.tasks {
         None => Some((job, None)),
         Some(tasks) => {
             let common = job.array.as_ref().filter(|part| part.array == selector.job)?.tasks.intersection(tasks);
@@ -37,7 +44,7 @@ pub fn matcher(filter: &Filter) -> impl Fn(&Job) -> bool {
     move |job| {
         let spec = &job.spec;
         let partitions = job.partition.as_ref().map_or(&spec.partitions[..], std::slice::from_ref);
-        allows(&filter.states, |state| *state == job.state)
+        allows(&filter.states, |state| *state == job.shown_state())
             && allows(&filter.users, |uid| *uid == job.uid())
             && allows(&filter.names, |name| *name == spec.name)
             && allows(&filter.partitions, |name| partitions.iter().any(|partition| **partition == **name))

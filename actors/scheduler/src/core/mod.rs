@@ -1,14 +1,18 @@
 //! Checks requests, turns them into events and applies those. What must follow the commit, the
 //! orders to nodes, is collected beside the events. There is no I/O here, and no clock.
 
+mod admission;
 mod control;
+mod cron;
 mod mail;
 mod matching;
 mod nodes;
 mod queries;
+mod site;
 mod steps;
 mod submit;
 mod timers;
+mod triggers;
 mod update;
 
 use std::{
@@ -18,12 +22,14 @@ use std::{
 };
 
 use bytes::Bytes;
+use jiff::tz::TimeZone;
 use muster_schemas::{
-    api::Refusal,
+    api::{Refusal, scheduler::Diagnosis},
     codec,
-    event::{Batch, Change, Event, Ledger, PartHistory},
+    errand::Errand,
+    event::{Batch, Change, Event, Ledger},
     ids::{Digest, Incarnation, JobId, Name, Uid},
-    job::{Exit, Job, JobSpec, Jobs, Outcome},
+    job::{Exit, Job, JobSpec, JobState, Jobs, Outcome, Owner},
     node::Load,
     orders::Order,
     step::Stop,
@@ -31,10 +37,9 @@ use muster_schemas::{
     time::{Time, TimeLimit},
 };
 
-pub use self::mail::Letter;
 use crate::{
     policy::{self, Start},
-    state::State,
+    state::{Consequence, State},
 };
 
 /// An encoded [`Order`] and the keeper that it is for.
@@ -42,6 +47,21 @@ pub struct Dispatch {
     pub node: Name,
     pub incarnation: Incarnation,
     pub order: Bytes,
+}
+
+/// A program for the scheduler to run after the commit.
+pub enum Chore {
+    Mail(Errand),
+    /// This attempt of this job waits for it.
+    Prolog(Errand, JobId, u32),
+    Other(Errand),
+}
+
+#[derive(Clone, Default)]
+pub struct Account {
+    pub owner: Owner,
+    /// The names of all the user's groups.
+    pub groups: Arc<[Name]>,
 }
 
 pub struct Core {
@@ -52,7 +72,8 @@ pub struct Core {
     administrator: Uid,
     default_profile_dir: PathBuf,
     events: Vec<Event>,
-    histories: Vec<PartHistory>,
+    /// What it has besides the jobs and steps.
+    ledger: Ledger,
     orders: Vec<Dispatch>,
     /// An event has been recorded since the last plan.
     needs_plan: bool,
@@ -60,6 +81,15 @@ pub struct Core {
     /// The latest distinct submissions, for the next to share.
     recent_specs: VecDeque<Arc<JobSpec>>,
     heard: HashMap<Name, (Time, Load)>,
+    /// That of crontabs.
+    pub zone: TimeZone,
+    pub chores: Vec<Chore>,
+    pub counts: Diagnosis,
+    health_checked: Time,
+    /// This and the next two are as of the last look at the triggers.
+    triggers_reviewed: Time,
+    conditions: triggers::Conditions,
+    is_reconfigured: bool,
 }
 
 impl Core {
@@ -70,14 +100,22 @@ impl Core {
             administrator,
             default_profile_dir,
             events: Vec::new(),
-            histories: Vec::new(),
+            ledger: Ledger::default(),
             orders: Vec::new(),
             needs_plan: false,
             blocked: BTreeSet::new(),
             recent_specs: VecDeque::new(),
             heard: HashMap::new(),
+            zone: TimeZone::UTC,
+            chores: Vec::new(),
+            counts: Diagnosis { since: now, ..Diagnosis::default() },
+            health_checked: now,
+            triggers_reviewed: now,
+            conditions: HashMap::new(),
+            is_reconfigured: false,
         };
         core.record(Change::SchedulerStarted { epoch: core.state.epoch + 1 });
+        core.state.index.holding_resources.clone().into_iter().for_each(|id| core.run_controller_prolog(id));
         core
     }
 
@@ -86,6 +124,23 @@ impl Core {
         self.state.apply(&event);
         self.events.push(event);
         self.needs_plan = true;
+        while let Some(consequence) = self.state.touched.consequences.pop_front() {
+            match consequence {
+                Consequence::StepBegan(key) => self.launch(key, None),
+                Consequence::ComponentSettled(component, outcome, exit) => {
+                    for id in component.ids() {
+                        let job = self.state.jobs.get(&id).filter(|job| job.outcome.is_none());
+                        if job.is_some_and(|job| job.started.is_some() || outcome.state != JobState::Requeued) {
+                            self.end_job(id, outcome, exit, false);
+                        }
+                    }
+                }
+                Consequence::AttemptEnded(job) => {
+                    self.run_controller_epilog(&job);
+                    self.recur(&job);
+                }
+            }
+        }
     }
 
     fn store(&mut self, bytes: &Bytes) -> Digest {
@@ -115,6 +170,11 @@ impl Core {
 
     pub fn check_administrator(&self, uid: Uid) -> Result<(), Refusal> {
         self.is_administrator(uid).then_some(()).ok_or(Refusal::Denied)
+    }
+
+    /// Only root can run programs as somebody else.
+    fn check_can_act_as(&self, uid: Uid) -> Result<(), Refusal> {
+        [Uid::ROOT, uid].contains(&self.administrator).then_some(()).ok_or(Refusal::Denied)
     }
 
     fn job(&self, id: JobId) -> Result<&Job, Refusal> {
@@ -152,8 +212,8 @@ impl Core {
             time_limit: left.map_or(time_limit, |left| left.min(time_limit)),
             shares,
         });
-        let script = self.state.running_steps(job).next().map(|step| step.key);
-        script.into_iter().for_each(|key| self.launch(key, None));
+        self.counts.started += 1;
+        self.run_controller_prolog(job);
     }
 
     /// The id of a record that holds just these tasks of `record`.
@@ -174,12 +234,26 @@ impl Core {
     /// The events since the last batch, with the records that they changed. Its orders may be sent
     /// once it is committed.
     pub fn take_batch(&mut self) -> (Batch, Vec<Dispatch>) {
+        self.write_letters();
         let touched = std::mem::take(&mut self.state.touched);
+        for job in touched.jobs.iter().filter_map(|id| self.state.jobs.get(id)).filter(|job| job.state.is_final()) {
+            match job.state {
+                JobState::Cancelled => self.counts.cancelled += 1,
+                JobState::NodeFail => self.counts.failed += 1,
+                _ => self.counts.completed += 1,
+            }
+        }
         let current = touched.jobs.iter().filter_map(|id| self.state.jobs.get(id)).cloned();
         let ledger = Ledger {
             jobs: Jobs(touched.requeued.into_iter().chain(current).collect()),
-            steps: touched.steps.iter().filter_map(|key| self.state.steps.get(key)).cloned().collect(),
-            histories: std::mem::take(&mut self.histories),
+            steps: touched
+                .steps
+                .iter()
+                .filter(|key| key.step.is_users())
+                .filter_map(|key| self.state.steps.get(key))
+                .cloned()
+                .collect(),
+            ..std::mem::take(&mut self.ledger)
         };
         (Batch { events: std::mem::take(&mut self.events), ledger }, std::mem::take(&mut self.orders))
     }

@@ -8,9 +8,10 @@ use muster_schemas::{
     event::{Change, PartEnd, PartHistory},
     ids::{Incarnation, JobId, Name, StepKey, Uid},
     job::{Exit, JobState, Outcome, Owner},
-    node::{Drain, Inventory},
+    node::{Drain, Inventory, NodeStatus, Outage},
     orders::{EndedPart, Order, Report},
     step::Stop,
+    time::Pauses,
 };
 use tracing::{info_span, warn};
 
@@ -21,8 +22,8 @@ impl Core {
         match report {
             _ if !self.state.index.node_numbers.contains_key(node) => {}
             Report::State { inventory, load, running, ended } => {
-                self.heard.insert(node.clone(), (self.now, load));
-                self.register(node, inventory);
+                let was_heard = self.heard.insert(node.clone(), (self.now, load)).is_some();
+                self.register(node, inventory, was_heard);
                 self.reconcile(node, running, ended);
             }
             Report::Ended { incarnation, part } if self.incarnation(node) == Some(incarnation) => {
@@ -40,18 +41,41 @@ impl Core {
         &self.state.index.nodes[self.state.index.node_numbers[node]].parts
     }
 
-    fn register(&mut self, node: &Name, inventory: Inventory) {
+    fn register(&mut self, node: &Name, inventory: Inventory, was_heard: bool) {
         if self.incarnation(node).is_some_and(|known| known != inventory.incarnation) {
             self.lose(node);
         }
-        let status = self.state.node_status.get(node);
-        if !status.is_some_and(|status| status.responding && status.inventory.as_ref() == Some(&inventory)) {
-            self.record(Change::NodeRegistered { node: node.clone(), inventory });
+        let status = self.state.node_status.get(node).cloned().unwrap_or_default();
+        if status.responding && status.inventory.as_ref() == Some(&inventory) {
+            return;
+        }
+        let config = self.state.config.clone();
+        let has_rebooted = status.inventory.as_ref().is_some_and(|known| inventory.booted > known.daemon_started);
+        match (&status.inventory, config.settings.return_to_service) {
+            (None, _) => {
+                let configured = &config.nodes[self.state.index.node_numbers[node]].outage;
+                configured.iter().for_each(|(kind, reason)| self.take_out(node, *kind, reason));
+            }
+            (_, 0 | 1) if has_rebooted => self.take_out(node, Outage::Down, "Node unexpectedly rebooted"),
+            (_, 0) if was_heard && !status.responding => self.take_out(node, Outage::Down, "Not responding"),
+            _ => {}
+        }
+        let is_new_daemon = status.inventory.as_ref() != Some(&inventory);
+        self.record(Change::NodeRegistered { node: node.clone(), inventory });
+        self.check_health(is_new_daemon.then_some(node).into_iter().collect());
+    }
+
+    /// For the scheduler's own reasons. A node that is out of service already keeps the reason that it has.
+    pub(super) fn take_out(&mut self, node: &Name, kind: Outage, reason: &str) {
+        if self.state.node_status.get(node).is_none_or(|status| status.drain.is_none()) {
+            warn!("node {node} is taken out of service: {reason}");
+            let drain = Drain { reason: reason.into(), user: "slurm".into(), since: self.now, kind, until: None };
+            self.record(Change::NodeDrained { node: node.clone(), drain: Some(drain) });
         }
     }
 
-    /// Ends the jobs that cannot do without the node, and the steps that run on it.
-    fn fail_jobs_on(&mut self, node: &Name) {
+    /// Ends the jobs that cannot do without the node, or requeues them, and ends the steps that run on it.
+    fn fail_jobs_on(&mut self, node: &Name, may_requeue: bool) {
         let outcome = JobState::NodeFail.into();
         let needs_node = |id: &&JobId| {
             let job = &self.state.jobs[id];
@@ -60,14 +84,17 @@ impl Core {
         };
         for id in self.state.index.holding_resources.iter().filter(needs_node).copied().collect::<Vec<_>>() {
             info_span!("job", %id).in_scope(|| warn!("failed with its node {node}"));
-            self.end_job(id, outcome, Exit::code(1), false);
+            let job = &self.state.jobs[&id];
+            if job.outcome.is_none() && (!may_requeue || self.requeue(job.leader(), None).is_err()) {
+                self.end_job(id, outcome, Exit::code(1), false);
+            }
         }
         self.parts(node).clone().into_iter().for_each(|key| self.stop_step(key, Stop { outcome, at_once: false }));
     }
 
     /// The node's keeper has died, and the processes that it held were killed.
     fn lose(&mut self, node: &Name) {
-        self.fail_jobs_on(node);
+        self.fail_jobs_on(node, false);
         for key in self.parts(node).clone() {
             self.record(Change::PartEnded { key, node: node.clone(), end: PartEnd::default() });
         }
@@ -84,6 +111,10 @@ impl Core {
                 None if !running.contains(key) => self.launch(*key, Some(node)),
                 None => {}
             }
+            let pauses = self.state.steps[key].pauses;
+            if pauses != Pauses::default() {
+                self.order([node], &Order::Freeze { key: *key, is_frozen: pauses.since.is_some() });
+            }
         }
         for key in running.difference(&expected) {
             let stop = Stop { outcome: JobState::NodeFail.into(), at_once: true };
@@ -96,9 +127,12 @@ impl Core {
             if let Some(error) = &end.launch_error {
                 info_span!("job", id = %key.job).in_scope(|| warn!("step {key} could not start on {node}: {error}"));
             }
+            if key.step.is_sites() && !end.exit.is_success() {
+                self.note_site_failure(key, node);
+            }
             self.record(Change::PartEnded { key, node: node.clone(), end });
-            if !history.is_empty() {
-                self.histories.push(PartHistory { key, node: node.clone(), points: history });
+            if !history.is_empty() && key.step.is_users() {
+                self.ledger.histories.push(PartHistory { key, node: node.clone(), points: history });
             }
             // Steps do not outlive their job's script or main step.
             if self.state.jobs[&key.job].state == JobState::Completing {
@@ -109,8 +143,8 @@ impl Core {
     }
 
     /// Gives no new jobs to the nodes that have been silent for `SlurmdTimeout`. What runs there may
-    /// well still be running, so it is left alone.
-    pub fn note_silent_nodes(&mut self) {
+    /// well still be running, so it is left alone. Returns those to service whose time has come.
+    pub fn review_nodes(&mut self) {
         let timeout = self.state.config.settings.node_timeout_seconds.into();
         let is_overdue =
             |name: &Name| self.heard.get(name).is_none_or(|(heard, _)| self.now.seconds_since(*heard) > timeout);
@@ -119,16 +153,23 @@ impl Core {
             warn!("node {node} is not responding");
             self.record(Change::NodeSilent { node });
         }
+        let is_back = |status: &NodeStatus| {
+            status.drain.as_ref().and_then(|drain| drain.until).is_some_and(|until| until <= self.now)
+        };
+        let back = self.state.node_status.iter().filter(|(_, status)| is_back(status)).map(|(node, _)| node.clone());
+        back.collect::<Vec<_>>().into_iter().for_each(|node| self.record(Change::NodeDrained { node, drain: None }));
     }
 
     pub fn drain(
         &mut self,
         caller: &Owner,
-        DrainNodes { mut nodes, reason, is_down }: DrainNodes,
+        DrainNodes { mut nodes, outage, resume_after_seconds }: DrainNodes,
     ) -> Result<(), Refusal> {
         self.check_administrator(caller.uid)?;
         self.check_nodes(&mut nodes)?;
-        let drain = reason.map(|reason| Drain { reason, user: caller.user.clone(), since: self.now, is_down });
+        let until = resume_after_seconds.map(|seconds| self.now.plus_seconds(seconds.into()));
+        let drain =
+            outage.map(|(kind, reason)| Drain { reason, user: caller.user.clone(), since: self.now, kind, until });
         nodes.retain(|node| {
             drain.is_some() || self.state.node_status.get(node).is_some_and(|status| status.drain.is_some())
         });
@@ -137,8 +178,9 @@ impl Core {
         }
         for node in nodes {
             self.record(Change::NodeDrained { node: node.clone(), drain: drain.clone() });
-            is_down.then(|| self.fail_jobs_on(&node));
+            drain.iter().filter(|drain| drain.kind == Outage::Down).for_each(|_| self.fail_jobs_on(&node, true));
         }
+        self.review_triggers();
         Ok(())
     }
 
@@ -151,6 +193,7 @@ impl Core {
                 return Err(Refusal::Config(format!("it drops the node {}, on which job {} runs", share.node, job.id)));
             }
         }
+        self.is_reconfigured = !self.heard.is_empty();
         if *self.state.file_config != config {
             self.record(Change::Configured(Arc::new(config)));
         }
@@ -166,6 +209,7 @@ impl Core {
             return Err(Refusal::Config(format!("the partition {name} is in use by job {}", job.id)));
         }
         self.record(Change::Altered(self.state.config.altered(alteration).map_err(Refusal::Config)?.into()));
+        self.is_reconfigured = true;
         Ok(())
     }
 

@@ -6,16 +6,16 @@ use bytes::Bytes;
 use muster_schemas::{
     api::{
         Refusal,
-        scheduler::{AwaitJob, Awaited, ListJobs, Listing, Nodes, Pong, Until},
+        scheduler::{AwaitJob, Awaited, Diagnose, Diagnosis, ListJobs, ListNodes, Listing, Nodes, Pong, Until},
     },
-    config::Config,
-    ids::{JobId, Uid},
-    job::{Job, JobState, Jobs, WholeJob},
+    config::{Config, PartitionConfig},
+    ids::{JobId, Name, Uid},
+    job::{Job, JobState, Jobs, Stage, WholeJob},
     node::NodeView,
 };
 
 use super::{
-    Core,
+    Account, Core,
     matching::{matcher, selected},
 };
 use crate::policy::Explainer;
@@ -30,14 +30,54 @@ impl Core {
         }
     }
 
+    pub fn diagnose(&mut self, uid: Uid, Diagnose { reset }: Diagnose) -> Result<Diagnosis, Refusal> {
+        if reset {
+            self.check_administrator(uid)?;
+            self.counts = Diagnosis { since: self.now, ..Diagnosis::default() };
+        }
+        let count = |state| {
+            self.state
+                .jobs
+                .values()
+                .filter(|job| job.state == state)
+                .map(|job| job.array.as_ref().map_or(1, |part| part.tasks.len().into()))
+                .sum()
+        };
+        let cluster = self.state.config.settings.cluster_name.clone();
+        Ok(Diagnosis {
+            cluster,
+            pending: count(JobState::Pending),
+            running: count(JobState::Running),
+            ..self.counts.clone()
+        })
+    }
+
     pub fn config(&self) -> Arc<Config> {
         let mut config = Config::clone(&self.state.config);
         config.settings.profile_dir = Some(self.profile_dir().into());
         config.into()
     }
 
-    pub fn list_jobs(&self, ListJobs { filter, with_steps }: ListJobs) -> Listing {
-        let (state, matches) = (&self.state, matcher(&filter));
+    fn is_hidden(&self, partition: &PartitionConfig, viewer: &Account) -> bool {
+        let uid = viewer.owner.uid;
+        !self.is_administrator(uid)
+            && (partition.is_hidden
+                || (!partition.access.root_only && self.barrier(partition, uid, &viewer.groups).is_some()))
+    }
+
+    pub fn list_jobs(&self, viewer: &Account, ListJobs { filter, with_steps, with_hidden }: ListJobs) -> Listing {
+        let (state, uid, is_meant) = (&self.state, viewer.owner.uid, matcher(&filter));
+        let sees_all = !state.config.settings.private.contains("jobs") || self.is_administrator(uid);
+        let hidden = state
+            .config
+            .partitions
+            .iter()
+            .filter(|partition| !with_hidden && filter.jobs.is_empty() && self.is_hidden(partition, viewer));
+        let hidden: Vec<&Name> = hidden.map(|partition| &partition.name).collect();
+        let matches = |job: &Job| {
+            is_meant(job)
+                && (job.uid() == uid || (sees_all && !job.spec.partitions.iter().all(|name| hidden.contains(&name))))
+        };
         let mut jobs: Vec<Job> = match filter.jobs.is_empty() {
             true => state.jobs.values().filter(|job| matches(job)).cloned().collect(),
             false => {
@@ -58,7 +98,7 @@ impl Core {
         };
         let mut explainer = Explainer::new(state, &self.blocked);
         for job in &mut jobs {
-            job.reason = explainer.reason(job);
+            (job.reason, job.state) = (explainer.reason(job), job.shown_state());
             if job.started.is_none() {
                 let partition = job.spec.partitions.first().and_then(|name| state.config.partition(name));
                 job.time_limit =
@@ -66,7 +106,14 @@ impl Core {
             }
         }
         Listing {
-            steps: jobs.iter().filter(|_| with_steps).flat_map(|job| state.running_steps(job.id)).cloned().collect(),
+            cluster: state.config.settings.cluster_name.clone(),
+            steps: jobs
+                .iter()
+                .filter(|_| with_steps)
+                .flat_map(|job| state.running_steps(job.id))
+                .filter(|step| step.key.step.is_users())
+                .cloned()
+                .collect(),
             unknown: filter.jobs.iter().map(|selector| selector.job).filter(|id| !state.was_issued(*id)).collect(),
             jobs: Jobs(jobs),
         }
@@ -77,33 +124,54 @@ impl Core {
         Ok(self.state.blobs[&batch.script].clone())
     }
 
-    pub fn list_nodes(&self) -> Nodes {
+    pub fn list_nodes(&self, viewer: &Account, ListNodes { hide }: ListNodes) -> Nodes {
         let state = &self.state;
         let nodes = state.config.nodes.iter().zip(&state.index.nodes).map(|(config, entry)| NodeView {
             config: config.clone(),
             status: state.node_status.get(&config.name).cloned().unwrap_or_default(),
-            allocated: entry.allocated.clone(),
+            allocated: entry.room.allocated.clone(),
+            is_completing: entry.jobs.iter().any(|id| state.jobs[id].state == JobState::Completing),
             load: self.heard.get(&config.name).map(|(_, load)| *load),
         });
-        Nodes { nodes: nodes.collect(), partitions: state.config.partitions.clone() }
+        let partitions = state.config.partitions.iter().filter(|partition| !hide || !self.is_hidden(partition, viewer));
+        Nodes {
+            cluster: state.config.settings.cluster_name.clone(),
+            nodes: nodes.collect(),
+            partitions: partitions.cloned().collect(),
+        }
     }
 
     /// Nothing, while the job has not got there.
-    pub fn awaited(&self, &AwaitJob { job: id, until }: &AwaitJob) -> Result<Option<Awaited>, Refusal> {
+    pub fn awaited(&self, uid: Uid, &AwaitJob { job: id, until }: &AwaitJob) -> Result<Option<Awaited>, Refusal> {
         let job = match (self.state.index.arrays.get(&id), until) {
             (Some(_), Until::Ended) => self.ended_array(id),
             _ => {
                 let job = self.job(id)?;
                 let has_come = match until {
                     Until::Now => true,
-                    Until::Started => job.state != JobState::Pending,
+                    Until::Started => {
+                        job.outcome.is_some()
+                            || self
+                                .state
+                                .components(job)
+                                .chain([job])
+                                .all(|job| job.started.is_some() && job.stage == Stage::Work)
+                    }
                     Until::Ending => job.outcome.is_some(),
-                    Until::Ended => job.state.is_final(),
+                    Until::Ended => self.state.components(job).chain([job]).all(|job| job.state.is_final()),
                 };
                 has_come.then(|| job.clone())
             }
         };
-        Ok(job.map(|job| Awaited { cluster: self.state.config.settings.cluster_name.clone(), job: WholeJob(job) }))
+        if job.as_ref().is_some_and(|job| job.uid() != uid) && self.state.config.settings.private.contains("jobs") {
+            self.check_administrator(uid)?;
+        }
+        let cluster = self.state.config.settings.cluster_name.clone();
+        Ok(job.map(|job| Awaited {
+            cluster,
+            components: Jobs(self.state.components(&job).cloned().collect()),
+            job: WholeJob(job),
+        }))
     }
 
     /// The task that fared worst, once all have ended.

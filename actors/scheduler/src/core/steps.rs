@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use muster_schemas::{
-    api::{Refusal, scheduler::StartStep},
+    api::{
+        Refusal,
+        scheduler::{StartStep, Started},
+    },
     event::Change,
-    ids::{JobId, Name, StepId, StepKey, Uid},
-    job::{Job, JobState, WholeJob},
+    ids::{JobId, Name, StepId, StepKey, Token, Uid},
+    job::{Job, JobState, Jobs, Stage, WholeJob},
     limits,
     orders::{Launch, Order, Reach, Sampling},
-    step::{Series, Step, StepRequest, Stop},
+    request::{self, Share},
+    step::{Series, Step, StepRequest, StepSpec, Stop, World},
 };
 
 use super::{Core, submit::check_sizes};
@@ -18,58 +23,106 @@ use crate::policy;
 impl Core {
     /// Checks a request for a step once, before it may have to wait.
     pub fn check_step(&self, call: &mut StartStep) -> Result<(), Refusal> {
-        check_sizes(&call.context, &call.spec)?;
-        self.check_profiling(&call.spec.profiling)?;
-        self.check_nodes(&mut call.spec.request.required)?;
-        self.check_nodes(&mut call.spec.request.excluded)?;
-        match is_sound(&call.spec.request) && !call.spec.command.is_empty() {
-            true => Ok(()),
-            false => Err(Refusal::Malformed("it has no command, or a count that is zero or too large".into())),
+        check_sizes(&call.context, &call.specs)?;
+        if call.specs.is_empty() || !call.specs.iter().map(|(offset, _)| offset).all_unique() {
+            return Err(Refusal::Malformed("it must have one step for each component that it names".into()));
         }
+        for (_, spec) in &mut call.specs {
+            self.check_profiling(&spec.profiling)?;
+            self.check_nodes(&mut spec.request.required)?;
+            self.check_nodes(&mut spec.request.excluded)?;
+            if !is_sound(&spec.request) || spec.command.is_empty() {
+                return Err(Refusal::Malformed("it has no command, or a count that is zero or too large".into()));
+            }
+            spec.streams.append = spec.streams.append.or(self.state.config.settings.append_output.then_some(true));
+        }
+        Ok(())
     }
 
-    pub fn start_step(&mut self, uid: Uid, call: &StartStep) -> Result<Step, Refusal> {
-        if let Some(key) = self.state.index.step_tokens.get(&(uid, call.token)) {
-            return Ok(self.state.steps[key].clone());
+    /// In the order of their ranks.
+    pub(super) fn steps_of_token(&self, uid: Uid, token: Token) -> Vec<&Step> {
+        let Some(key) = self.state.index.step_tokens.get(&(uid, token)) else { return Vec::new() };
+        let job = &self.state.jobs[&key.job];
+        let jobs = self.state.components(job).chain(job.spec.component.is_none().then_some(job));
+        let steps = jobs.filter_map(|job| self.state.steps.get(&StepKey { job: job.id, ..*key }));
+        steps
+            .filter(|step| step.token == token)
+            .sorted_by_key(|step| step.spec.world.as_ref().map(|world| world.first_rank))
+            .collect()
+    }
+
+    pub fn start_step(&mut self, uid: Uid, call: &StartStep) -> Result<Started, Refusal> {
+        if !self.state.index.step_tokens.contains_key(&(uid, call.token)) {
+            let placed = self.place_steps(uid, call)?;
+            let all: Vec<Share> =
+                placed.iter().filter(|_| placed.len() > 1).flat_map(|(_, _, shares)| shares.clone()).collect();
+            let (context, mut first_rank, mut first_node) = (self.store(&call.context), 0, 0);
+            for (key, mut spec, shares) in placed {
+                (spec.context, spec.world) =
+                    (context, (!all.is_empty()).then(|| World { first_rank, first_node, shares: all.clone() }));
+                (first_rank, first_node) =
+                    (first_rank + request::task_count(&shares), first_node + shares.len() as u32);
+                self.record(Change::StepStarted { key, token: call.token, spec: spec.into(), shares });
+            }
         }
-        let job = self.job(call.job)?;
-        match job.state {
-            _ if job.uid() != uid => return Err(Refusal::Denied),
-            JobState::Pending => return Err(Refusal::NotStarted),
-            JobState::Running => {}
-            _ => return Err(Refusal::AlreadyEnded),
-        }
-        let most = self.state.config.settings.max_step_count as usize;
-        Refusal::check_limit("The job's number of steps", job.steps_started as usize + 1, most)?;
-        let key = StepKey { job: job.id, attempt: job.attempt, step: StepId::Number(job.steps_started) };
-        let mut spec = call.spec.clone();
-        if job.ends_with(key.step) {
-            spec.request = policy::steps::whole_allocation(job, &spec.request);
-        }
-        let shares = policy::steps::place(&self.state, job, &spec.request)?;
-        spec.context = self.store(&call.context);
-        self.record(Change::StepStarted { key, token: call.token, spec: spec.into(), shares });
-        self.launch(key, None);
-        Ok(self.state.steps[&key].clone())
+        let steps = self.steps_of_token(uid, call.token).into_iter().cloned().collect();
+        Ok(Started { steps, defaults: self.state.config.settings.client.clone() })
+    }
+
+    fn place_steps(&self, uid: Uid, call: &StartStep) -> Result<Vec<(StepKey, StepSpec, Vec<Share>)>, Refusal> {
+        let named = self.job(call.job)?;
+        let jobs = || self.state.components(named).chain([named]);
+        let number =
+            jobs().map(|job| if call.is_helper { job.helpers_started } else { job.steps_started }).max().unwrap_or(0);
+        let step = if call.is_helper { StepId::Helper(number) } else { StepId::Number(number) };
+        Refusal::check_limit(
+            "The job's number of steps",
+            number as usize + 1,
+            self.state.config.settings.max_step_count as usize,
+        )?;
+        let place = |(offset, spec): &(u32, StepSpec)| {
+            let job = jobs().find(|job| job.id.0 == named.id.0 + u64::from(*offset));
+            let job = job.ok_or_else(|| Refusal::Malformed(format!("job {} has no component {offset}", named.id)))?;
+            match (job.state, job.stage) {
+                _ if job.uid() != uid => return Err(Refusal::Denied),
+                (JobState::Pending, _) => return Err(Refusal::NotStarted),
+                (JobState::Running, Stage::Work) => {}
+                (JobState::Running | JobState::Suspended, _) => return Err(Refusal::NotReady),
+                _ => return Err(Refusal::AlreadyEnded),
+            }
+            let mut spec = spec.clone();
+            if job.ends_with(step) {
+                spec.request = policy::steps::whole_allocation(job, &spec.request);
+            }
+            let shares = policy::steps::place(&self.state, job, &spec)?;
+            Ok((StepKey { job: job.id, attempt: job.attempt, step }, spec, shares))
+        };
+        call.specs.iter().map(place).collect()
     }
 
     /// Tells one of a step's nodes, or all, to start it.
     pub(super) fn launch(&mut self, key: StepKey, node: Option<&Name>) {
-        let state = &self.state;
+        let (state, settings) = (&self.state, &self.state.config.settings);
         let (job, step) = (&state.jobs[&key.job], &state.steps[&key]);
         let batch = job.spec.batch.as_ref().filter(|_| key.step == StepId::Batch);
         let cpus = |node| {
             state.index.node_numbers.get(node).map_or(0, |number| state.config.nodes[*number].resources.cpus as u32)
         };
+        let context = state.blobs.get(&batch.map_or(step.spec.context, |batch| batch.context));
+        let for_tasks = |program: &Option<String>| program.clone().filter(|_| key.step.is_users());
         let launch = Launch {
             job: WholeJob(job.clone()),
+            components: Jobs(state.components(job).cloned().collect()),
             step: step.clone(),
             script: batch.map(|batch| state.blobs[&batch.script].clone()),
-            context: state.blobs[&batch.map_or(step.spec.context, |batch| batch.context)].clone(),
-            cluster: state.config.settings.cluster_name.clone(),
+            context: context.cloned().unwrap_or_default(),
+            cluster: settings.cluster_name.clone(),
             node_cpus: step.shares.iter().map(|share| cpus(&share.node)).collect(),
-            sampling: self.sampling(job, step),
-            limit_memory: state.config.settings.count_memory,
+            sampling: if key.step.is_users() { self.sampling(job, step) } else { Sampling::default() },
+            limit_memory: settings.count_memory && !key.step.is_sites(),
+            task_prolog: for_tasks(&settings.programs.task_prolog),
+            task_epilog: for_tasks(&settings.programs.task_epilog),
+            propagated: settings.propagated.clone(),
         };
         let nodes: Vec<Name> =
             node.map_or_else(|| step.running_on.iter().cloned().collect(), |node| vec![node.clone()]);
@@ -92,7 +145,11 @@ impl Core {
         self.state.config.settings.profile_dir.as_ref().unwrap_or(&self.default_profile_dir)
     }
 
-    fn order_step(&mut self, key: StepKey, order: &Order) {
+    pub(super) fn running_keys(&self, job: JobId) -> Vec<StepKey> {
+        self.state.running_steps(job).map(|step| step.key).collect()
+    }
+
+    pub(super) fn order_step(&mut self, key: StepKey, order: &Order) {
         let nodes = self.state.steps[&key].running_on.clone();
         self.order(&nodes, order);
     }
@@ -117,8 +174,7 @@ impl Core {
     }
 
     pub(super) fn stop_steps(&mut self, job: JobId, stop: Stop) {
-        let keys: Vec<StepKey> = self.state.running_steps(job).map(|step| step.key).collect();
-        keys.into_iter().for_each(|key| self.stop_step(key, stop));
+        self.running_keys(job).into_iter().for_each(|key| self.stop_step(key, stop));
     }
 }
 

@@ -3,112 +3,159 @@
 use std::sync::Arc;
 
 use muster_schemas::{
+    accounting::{Kept, KeptText},
     api::{
         Refusal,
         scheduler::{Submit, Submitted},
     },
     codec,
-    config::{Access, Memory, PartitionConfig, PartitionState},
     dependency::{Dependency, Kind},
     event::Change,
     ids::{JobId, Name, Uid},
-    job::{Hold, JobSpec, Owner},
+    job::{Component, Hold, Job, JobSpec},
     limits,
     request::{Chunk, Request},
-    step::{Profiling, Series},
+    step::{Context, Profiling, Series},
     text::IndexSet,
 };
 
-use super::Core;
-use crate::policy::{self, Obstacle, obstacle};
+use super::{Account, Core};
+use crate::policy;
 
 const RECENT_SPECS: usize = 8;
 
+/// A submission that has passed every check.
+pub(super) struct Admitted {
+    call: Submit,
+    /// The array's tasks, if each waits for a task of its own.
+    corresponding: IndexSet,
+    /// The limit of a partition that it is past.
+    excess: Option<String>,
+}
+
 impl Core {
-    pub fn submit(&mut self, owner: Owner, groups: &[Name], call: Submit) -> Result<Submitted, Refusal> {
-        let Submit { token, mut spec, script, context, hold, begin, dependency, test_only } = call;
-        if let Some(job) = self.state.index.job_tokens.get(&(owner.uid, token)) {
-            return Ok(Submitted { job: *job, ..Submitted::default() });
+    pub fn submit(&mut self, account: &Account, mut call: Submit) -> Result<Submitted, Refusal> {
+        if let Some(job) = self.state.index.job_tokens.get(&(account.owner.uid, call.token)) {
+            return Ok(Submitted { job: self.state.jobs.get(job).map_or(*job, Job::leader), ..Submitted::default() });
         }
-        // Only root can run tasks as somebody else.
-        if ![Uid::ROOT, owner.uid].contains(&self.administrator) {
-            return Err(Refusal::Denied);
+        call.spec.recurrence = None;
+        let admitted = self.admit(account, call)?;
+        let Admitted { call, excess, .. } = &admitted;
+        if call.test_only {
+            let estimate = policy::estimate(&self.state, &call.spec, call.begin.unwrap_or(self.now).max(self.now));
+            let why_not = || Refusal::PartitionLimit(excess.clone().unwrap_or("its nodes are down or drained".into()));
+            return Ok(Submitted {
+                job: self.state.next_job(),
+                warnings: Vec::new(),
+                estimate: Some(estimate.ok_or_else(why_not)?),
+            });
         }
+        let (excess, job) = (excess.clone(), self.enqueue(admitted));
+        let warnings = excess.map(|excess| format!("job {job} cannot start as the cluster stands: {excess}"));
+        Ok(Submitted { job, warnings: warnings.into_iter().collect(), estimate: None })
+    }
+
+    pub(super) fn admit(&self, account: &Account, mut call: Submit) -> Result<Admitted, Refusal> {
+        let (settings, count) = (&self.state.config.settings, 1 + call.components.len());
+        self.check_can_act_as(account.owner.uid)?;
+        self.check_clusters(&call.clusters)?;
+        Refusal::check_limit("The number of components", count, limits::COMPONENTS)?;
+        Refusal::check_limit("The number of jobs", self.state.jobs.len() + count, settings.max_job_count as usize)?;
+        Refusal::check_limit("The script's size in bytes", call.script.len(), limits::SCRIPT_BYTES)?;
+        check_sizes(&call.context, &(&call.spec, &call.components))?;
+        self.check_dependency(&call.dependency, None)?;
+        let (earliest, mut excess) = (call.begin.unwrap_or(self.now).max(self.now), None);
+        for (offset, spec) in (0..).zip([&mut call.spec].into_iter().chain(&mut call.components)) {
+            spec.component =
+                (count > 1).then_some(Component { leader: self.state.next_job(), offset, count: count as u32 });
+            spec.batch.take_if(|_| offset > 0);
+            spec.recurrence.take_if(|_| count > 1);
+            excess = excess.or(self.admit_spec(account, spec)?);
+            if spec.latest_start().is_some_and(|latest| latest < earliest) {
+                return Err(Refusal::Deadline);
+            }
+        }
+        if count > 1
+            && excess.is_none()
+            && !policy::fit_together(&self.state, [&call.spec].into_iter().chain(&call.components))
+        {
+            return Err(Refusal::NoSuchNodes("the nodes cannot hold all its components at once".into()));
+        }
+        Ok(Admitted { corresponding: corresponding_tasks(&call.spec, &call.dependency)?, call, excess })
+    }
+
+    fn admit_spec(&self, Account { owner, groups }: &Account, spec: &mut JobSpec) -> Result<Option<String>, Refusal> {
         let settings = &self.state.config.settings;
-        Refusal::check_limit("The number of jobs", self.state.jobs.len() + 1, settings.max_job_count as usize)?;
-        Refusal::check_limit("The script's size in bytes", script.len(), limits::SCRIPT_BYTES)?;
-        check_sizes(&context, &spec)?;
-        if spec.nice < 0 {
+        if spec.nice < 0 || spec.priority.is_some() || !spec.admin_comment.is_empty() {
             self.check_administrator(owner.uid)?;
         }
-        spec.no_requeue |= !settings.job_requeue;
         if spec.account.is_empty() && owner.uid == Uid::ROOT {
             spec.account = "root".into();
         }
-        spec.owner = owner;
+        spec.owner = owner.clone();
         spec.for_one_step &= spec.batch.is_none();
-        self.check_array(&spec)?;
+        spec.requeue = spec.requeue.or((!settings.job_requeue).then_some(false));
+        spec.cancel_if_hopeless = spec.cancel_if_hopeless.or(settings.cancel_if_hopeless.then_some(true));
+        if let Some(batch) = &mut spec.batch {
+            batch.streams.append = batch.streams.append.or(settings.append_output.then_some(true));
+        }
+        self.check_array(spec)?;
         self.check_profiling(&spec.profiling)?;
-        self.check_dependency(&dependency, None)?;
         self.check_request(&mut spec.request)?;
-        self.complete(&mut spec)?;
-        self.check_access(&mut spec, groups)?;
-        check_mail(&spec)?;
-        let earliest = begin.unwrap_or(self.now).max(self.now);
-        if spec.latest_start().is_some_and(|latest| latest < earliest) {
-            return Err(Refusal::Deadline);
-        }
-        let corresponding = corresponding_tasks(&spec, &dependency)?;
-        let excess = self.check_partitions(&spec)?;
-        if test_only {
-            let estimate = policy::estimate(&self.state, &spec, earliest);
-            let estimate = estimate
-                .ok_or_else(|| Refusal::PartitionLimit(excess.unwrap_or("its nodes are down or drained".into())))?;
-            return Ok(Submitted { job: self.state.next_job(), warnings: Vec::new(), estimate: Some(estimate) });
-        }
+        self.complete(spec)?;
+        self.check_access(spec, groups)?;
+        check_mail(spec)?;
+        self.check_partitions(spec)
+    }
 
+    pub(super) fn enqueue(&mut self, Admitted { call, corresponding, .. }: Admitted) -> JobId {
+        let Submit { token, mut spec, script, context, hold, begin, dependency, components, .. } = call;
         if let Some(batch) = &mut spec.batch {
             (batch.script, batch.context) = (self.store(&script), self.store(&context));
+            let (stored, job, owner) = (&self.state.config.settings.stored, self.state.next_job(), spec.owner.uid);
+            let environment = || codec::decode::<Context>(&context).unwrap_or_default().environment;
+            let texts = [
+                stored.contains("job_script").then_some((Kept::Script, script)),
+                stored.contains("job_env").then(|| (Kept::Environment, environment())),
+            ];
+            self.ledger.texts.extend(texts.into_iter().flatten().map(|(kind, bytes)| KeptText {
+                job,
+                owner,
+                kind,
+                bytes,
+            }));
         }
-        let (job, spec) = (self.state.next_job(), self.share(spec));
-        self.record(Change::JobSubmitted { job, token, spec, hold: hold.then_some(Hold::User) });
-        if let Some(begin) = begin.filter(|begin| *begin > self.now) {
-            self.record(Change::JobDeferred { job, begin: Some(begin) });
+        let job = self.state.next_job();
+        for spec in [spec].into_iter().chain(components) {
+            let (job, spec) = (self.state.next_job(), self.share(spec));
+            self.record(Change::JobSubmitted { job, token, spec, hold: hold.then_some(Hold::User) });
+            self.counts.submitted += 1;
+            if let Some(begin) = begin.filter(|begin| *begin > self.now) {
+                self.record(Change::JobDeferred { job, begin: Some(begin) });
+            }
+            if corresponding.is_empty() && !dependency.is_met() {
+                self.record(Change::JobDepends { job, dependency: dependency.clone() });
+            }
         }
         for task in corresponding.iter() {
             let mut dependency = dependency.clone();
             for condition in
                 dependency.conditions.iter_mut().filter(|condition| condition.kind == Kind::AfterCorresponding)
             {
-                let has_task = self
-                    .state
-                    .family(condition.job)
-                    .next()
-                    .and_then(|other| other.spec.array.as_ref())
-                    .is_some_and(|array| array.tasks.contains(task));
-                (condition.kind, condition.task) = (Kind::AfterOk, has_task.then_some(task));
+                let array = self.state.family(condition.job).next().and_then(|other| other.spec.array.as_ref());
+                (condition.kind, condition.task) =
+                    (Kind::AfterOk, array.filter(|array| array.tasks.contains(task)).map(|_| task));
             }
             let job = self.isolate(job, Some(IndexSet::one(task)));
             self.record(Change::JobDepends { job, dependency });
         }
-        if corresponding.is_empty() && !dependency.is_met() {
-            self.record(Change::JobDepends { job, dependency });
-        }
-        let warnings = excess.map(|excess| format!("job {job} cannot start as the cluster stands: {excess}"));
-        Ok(Submitted { job, warnings: warnings.into_iter().collect(), estimate: None })
+        job
     }
 
-    /// Drops the partitions that the owner may not use, and refuses if that leaves none.
-    pub(super) fn check_access(&self, spec: &mut JobSpec, groups: &[Name]) -> Result<(), Refusal> {
-        let (is_admin, asked) = (self.check_administrator(spec.owner.uid).is_ok(), spec.partitions.join(","));
-        let admits = |access: &Access| {
-            is_admin
-                || (!access.root_only
-                    && (access.groups.is_empty() || access.groups.iter().any(|group| groups.contains(group))))
-        };
-        spec.partitions
-            .retain(|name| self.state.config.partition(name).is_none_or(|partition| admits(&partition.access)));
-        if spec.partitions.is_empty() { Err(Refusal::PartitionForbidden(asked)) } else { Ok(()) }
+    fn check_clusters(&self, names: &[String]) -> Result<(), Refusal> {
+        let ours = &self.state.config.settings.cluster_name;
+        let is_meant = names.is_empty() || names.iter().any(|name| name == "all" || name.eq_ignore_ascii_case(ours));
+        is_meant.then_some(()).ok_or_else(|| Refusal::UnknownCluster(ours.clone()))
     }
 
     pub(super) fn share(&mut self, spec: JobSpec) -> Arc<JobSpec> {
@@ -126,6 +173,7 @@ impl Core {
         let size = self.state.config.settings.max_array_size;
         match array.tasks.last() {
             _ if spec.batch.is_none() => Err(Refusal::NotBatch),
+            _ if spec.component.is_some() => Err(Refusal::Array("a heterogeneous job cannot be one".into())),
             None => Err(Refusal::Array("it has no tasks".into())),
             Some(last) if last >= size => {
                 Err(Refusal::Array(format!("the index {last} is not below MaxArraySize, {size}")))
@@ -175,110 +223,20 @@ impl Core {
     pub(super) fn check_request(&self, request: &mut Request) -> Result<(), Refusal> {
         self.check_nodes(&mut request.required)?;
         self.check_nodes(&mut request.excluded)?;
+        self.check_nodes(&mut request.chunks.iter().filter_map(|chunk| chunk.host.clone()).collect())?;
         if !(1..=limits::CHUNKS).contains(&request.chunks.len()) || !request.chunks.iter().all(is_sound) {
             return Err(Refusal::Malformed("the counts of nodes, tasks or CPUs are zero, too large or at odds".into()));
         }
-        let mut labels = request.chunks.iter().flat_map(|chunk| chunk.labels.iter().flatten());
+        let mut labels = request.constraint.labels().chain(request.preferred.labels());
         match labels.find(|label| !self.state.config.nodes.iter().any(|node| node.labels.contains(label))) {
             Some(unknown) => Err(Refusal::UnknownLabel(format!("no node has {unknown}"))),
             None => Ok(()),
         }
     }
-
-    /// Fills in the partition and the memory where the submitter left them open.
-    fn complete(&self, spec: &mut JobSpec) -> Result<(), Refusal> {
-        let config = &self.state.config;
-        if spec.partitions.is_empty() {
-            let default =
-                config.partitions.iter().find(|partition| partition.is_default).ok_or(Refusal::NoPartition)?;
-            spec.partitions.push(default.name.clone());
-        }
-        let partition = self.partition(&spec.partitions[0])?;
-        if spec.min_time.is_some_and(|least| least <= partition.max_time) {
-            spec.time_limit = spec.time_limit.map(|asked| asked.min(partition.max_time));
-        }
-        let default = partition.default_memory.or(config.settings.default_memory);
-        let request = &mut spec.request;
-        if request.all_memory || request.minimum().memory_mb > 0 {
-            return Ok(());
-        }
-        match default {
-            Some(memory) => request.chunks.iter_mut().for_each(|chunk| set_memory(chunk, memory)),
-            None => request.all_memory = true,
-        }
-        Ok(())
-    }
-
-    fn partition(&self, name: &str) -> Result<&PartitionConfig, Refusal> {
-        self.state.config.partition(name).ok_or_else(|| Refusal::UnknownPartition(name.into()))
-    }
-
-    /// Refuses a job that no partition's nodes could hold. One that is only past a partition's
-    /// limits waits for them to change, as in Slurm, and gets a warning.
-    pub(super) fn check_partitions(&self, spec: &JobSpec) -> Result<Option<String>, Refusal> {
-        if [spec.time_limit, spec.min_time]
-            .iter()
-            .flatten()
-            .any(|limit| limit.seconds() > Some(limits::TIME_LIMIT_SECONDS))
-        {
-            return Err(Refusal::OverLimit {
-                what: "The time limit in seconds".into(),
-                limit: limits::TIME_LIMIT_SECONDS,
-            });
-        }
-        let partitions: Vec<_> = spec.partitions.iter().map(|name| self.partition(name)).collect::<Result<_, _>>()?;
-        let mut verdicts: Vec<_> =
-            partitions.into_iter().map(|partition| self.check_partition(spec, partition)).collect();
-        verdicts.sort_by_key(|verdict| (verdict.is_err(), verdict.as_ref().is_ok_and(Option::is_some)));
-        verdicts.into_iter().next().ok_or(Refusal::NoPartition)?
-    }
-
-    fn check_partition(&self, spec: &JobSpec, partition: &PartitionConfig) -> Result<Option<String>, Refusal> {
-        if matches!(partition.state, PartitionState::Drain | PartitionState::Inactive) {
-            return Err(Refusal::PartitionClosed);
-        }
-        let Some(obstacle) = obstacle(&self.state, spec, partition) else { return Ok(None) };
-        let nodes = || {
-            self.state.index.partition_nodes[&partition.name]
-                .iter()
-                .map(|number| &self.state.index.nodes[*number].capacity)
-        };
-        let largest_mb = nodes().map(|node| node.memory_mb).max().unwrap_or(u64::MAX);
-        let most_cpus = nodes().map(|node| node.cpus).max().unwrap_or(u64::MAX);
-        for chunk in &spec.request.chunks {
-            let max_nodes = chunk.nodes.map_or(u32::MAX, |range| range.max);
-            let mut least = chunk
-                .each
-                .times(chunk.copies.map_or(chunk.copies_per_node.unwrap_or(1), |all| all.div_ceil(max_nodes)).into());
-            least += &chunk.per_node;
-            if least.cpus > most_cpus {
-                return Err(Refusal::NoSuchNodes(format!(
-                    "{} CPUs on one node, where the largest has {most_cpus}",
-                    least.cpus
-                )));
-            } else if least.memory_mb > largest_mb {
-                return Err(Refusal::NoSuchMemory { asked_mb: least.memory_mb, largest_mb });
-            }
-        }
-        match obstacle.excess() {
-            Some(excess) if self.state.config.settings.enforce_partition_limits => Err(Refusal::PartitionLimit(excess)),
-            None if obstacle == Obstacle::Shape => {
-                Err(Refusal::NoSuchNodes(format!("the nodes of {} that it may use cannot hold it", partition.name)))
-            }
-            excess => Ok(excess),
-        }
-    }
-}
-
-pub(super) fn set_memory(chunk: &mut Chunk, memory: Memory) {
-    (chunk.each.memory_mb, chunk.per_node.memory_mb) = match memory {
-        Memory::PerCpu(each) => (each.saturating_mul(chunk.each.cpus), each.saturating_mul(chunk.per_node.cpus)),
-        Memory::PerNode(amount) => (0, amount),
-    };
 }
 
 /// The address becomes an argument of the mail program, which must take it for nothing else.
-fn check_mail(spec: &JobSpec) -> Result<(), Refusal> {
+pub(super) fn check_mail(spec: &JobSpec) -> Result<(), Refusal> {
     let is_plain = |address: &str| {
         address.starts_with(|c: char| c.is_ascii_alphanumeric())
             && address.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"@.+-_=".contains(&byte))
@@ -315,4 +273,5 @@ fn is_sound(chunk: &Chunk) -> bool {
         && chunk.each.amounts().chain(chunk.per_node.amounts()).all(|amount| amount <= limits::AMOUNT)
         && chunk.each.cpus + chunk.per_node.cpus > 0
         && nodes_fit
+        && chunk.node_counts.len() <= limits::NODE_COUNTS
 }

@@ -6,13 +6,13 @@ use muster_schemas::{
     api::scheduler::SignalTarget,
     event::Change,
     ids::JobId,
-    job::{Exit, JobState},
+    job::{Alarm, Exit, JobState},
     step::Stop,
     time::Time,
 };
 
 use super::Core;
-use crate::state::State;
+use crate::state::{State, hopelessness};
 
 /// Ended jobs are forgotten this much late, so that many go with one event.
 const FORGETTING_SLACK: Duration = Duration::from_secs(1);
@@ -22,7 +22,15 @@ impl Core {
     pub fn next_due(&self) -> Option<Time> {
         let index = &self.state.index;
         let timers = [index.job_timers.first().map(|timer| timer.0), index.step_timers.first().map(|timer| timer.0)];
-        timers.into_iter().flatten().chain(self.next_forgetting()).min()
+        timers
+            .into_iter()
+            .chain([self.next_forgetting(), self.next_health_check(), self.next_trigger_review()])
+            .flatten()
+            .min()
+    }
+
+    fn next_trigger_review(&self) -> Option<Time> {
+        (!self.state.triggers.is_empty()).then(|| self.triggers_reviewed.plus_seconds(1))
     }
 
     /// Zero means that jobs are kept for good.
@@ -38,6 +46,10 @@ impl Core {
     }
 
     pub fn run_timers(&mut self) {
+        self.check_health_if_due();
+        if self.next_trigger_review().is_some_and(|due| due <= self.now) {
+            self.review_triggers();
+        }
         while let Some(&(_, id)) = self.state.index.job_timers.first().filter(|(due, _)| *due <= self.now) {
             self.job_is_due(id);
         }
@@ -55,23 +67,30 @@ impl Core {
 
     fn job_is_due(&mut self, id: JobId) {
         let job = &self.state.jobs[&id];
-        match (job.state, job.spec.warning_signal.filter(|_| !job.warned)) {
-            (JobState::Pending, _) if job.begin.is_some_and(|begin| begin <= self.now) => {
-                self.record(Change::JobDeferred { job: id, begin: None });
+        if job.state != JobState::Pending {
+            return self.ring(id, job.next_alarm().map_or(Alarm::TimeLimit, |(_, alarm)| alarm));
+        }
+        match hopelessness(job) {
+            Some(Some(alarm)) => self.ring(id, alarm),
+            Some(None) => self.end_job(id, JobState::Cancelled.into(), Exit::default(), false),
+            None if job.begin.is_some_and(|begin| begin <= self.now) => {
+                self.record(Change::JobDeferred { job: id, begin: None })
             }
-            (JobState::Pending, _) if job.spec.latest_start().is_some_and(|latest| latest <= self.now) => {
-                self.end_job(id, JobState::Deadline.into(), Exit::code(1), false);
-            }
-            (JobState::Pending, _) => self.end_job(id, JobState::Cancelled.into(), Exit::default(), false),
-            (_, Some(warning)) => {
-                self.record(Change::JobWarned { job: id });
-                self.signal_job(
-                    id,
-                    warning.signal,
-                    if warning.to_batch { SignalTarget::BatchShell } else { SignalTarget::Steps },
-                );
-            }
-            (_, None) => self.end_job(id, JobState::Timeout.into(), Exit::default(), false),
+            None => self.end_job(id, JobState::Deadline.into(), Exit::code(1), false),
+        }
+    }
+
+    fn ring(&mut self, id: JobId, alarm: Alarm) {
+        if alarm == Alarm::TimeLimit {
+            return self.end_job(id, JobState::Timeout.into(), Exit::default(), false);
+        }
+        self.record(Change::AlarmRang { job: id, alarm });
+        if let Some(warning) = self.state.jobs[&id].spec.warning_signal.filter(|_| alarm == Alarm::WarningSignal) {
+            self.signal_job(
+                id,
+                warning.signal,
+                if warning.to_batch { SignalTarget::BatchShell } else { SignalTarget::Steps },
+            );
         }
     }
 }

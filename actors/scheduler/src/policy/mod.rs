@@ -6,6 +6,7 @@
 mod choose;
 mod placement;
 mod reasons;
+mod rooms;
 pub mod steps;
 
 use std::{
@@ -18,12 +19,13 @@ use muster_schemas::{
     api::scheduler::Estimate,
     config::PartitionConfig,
     ids::{JobId, Name},
-    job::{Job, JobSpec},
+    job::{Job, JobSpec, JobState},
     request::Share,
     time::{Time, TimeLimit},
 };
-use placement::Rooms;
+use placement::Placer;
 pub use reasons::{Explainer, Obstacle, obstacle};
+use rooms::Rooms;
 
 use crate::state::State;
 
@@ -77,7 +79,7 @@ pub fn estimate(state: &State, spec: &JobSpec, now: Time) -> Option<Estimate> {
     let place = |mut rooms: Rooms| {
         let open = partitions(state, spec).filter(|partition| reasons::limit(state, spec, partition).is_none());
         open.into_iter().find_map(|partition| {
-            let shares = rooms.take(&spec.request, partition, |node| state.index.nodes[node].usable)?;
+            let shares = rooms.take(spec, partition, |node| state.index.nodes[node].usable)?;
             Some(Estimate { start: now, partition: partition.name.clone(), shares })
         })
     };
@@ -89,6 +91,14 @@ pub fn estimate(state: &State, spec: &JobSpec, now: Time) -> Option<Estimate> {
         let start = in_the_way.map(|job| job.deadline().unwrap_or(now.plus_seconds(YEAR_SECONDS))).fold(now, Time::max);
         Some(Estimate { start, ..later })
     })
+}
+
+/// Whether all these could run at once on the idle cluster.
+pub fn fit_together<'a>(state: &State, specs: impl IntoIterator<Item = &'a JobSpec>) -> bool {
+    let mut rooms = Rooms::when_idle(state);
+    specs
+        .into_iter()
+        .all(|spec| partitions(state, spec).any(|partition| rooms.take(spec, partition, |_| true).is_some()))
 }
 
 /// How many more of its array's tasks may run.
@@ -104,11 +114,19 @@ fn partitions<'a>(state: &'a State, spec: &'a JobSpec) -> impl Iterator<Item = &
 impl Planner<'_> {
     /// Starts as many of a record's tasks as may run, and says whether there was room for them all.
     fn start_all(&mut self, job: &Job) -> bool {
+        if self
+            .state
+            .components(job)
+            .any(|component| component.state != JobState::Pending || component.eligible.is_none())
+        {
+            return true;
+        }
         let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len());
         let started = self.started_of_array.get(&job.family()).copied().unwrap_or(0);
         for _ in 0..tasks.min(throttle_room(self.state, job).saturating_sub(started)) {
             if !self.start_one(job) {
-                self.reserve_for(job);
+                let state = self.state;
+                state.components(job).skip(1).chain([job]).for_each(|job| self.reserve_for(job));
                 return false;
             }
             if job.array.is_some() {
@@ -118,25 +136,48 @@ impl Planner<'_> {
         true
     }
 
+    /// The components of a heterogeneous job all start, or none does.
     fn start_one(&mut self, job: &Job) -> bool {
-        let (state, spec) = (self.state, &job.spec);
-        for partition in partitions(state, spec).filter(|partition| reasons::limit(state, spec, partition).is_none()) {
-            let is_open = |node: usize| state.index.nodes[node].usable && !self.reserved[node];
-            if let Some(shares) = self.rooms.take(&spec.request, partition, is_open) {
-                let time_limit = partition.time_limit(spec.time_limit);
-                self.plan.starts.push(Start { job: job.id, partition: partition.name.clone(), time_limit, shares });
-                return true;
+        if job.spec.component.is_none() {
+            let start = self.place(job, &[]);
+            return start.map(|start| self.plan.starts.push(start)).is_some();
+        }
+        let (state, before, mut starts) = (self.state, self.rooms.clone(), Vec::new());
+        for component in state.components(job) {
+            match self.place(component, &starts).or_else(|| self.place(component, &[])) {
+                Some(start) => starts.push(start),
+                None => {
+                    self.rooms = before;
+                    return false;
+                }
             }
         }
-        false
+        // The script starts last, and finds them all running.
+        self.plan.starts.extend(starts.into_iter().rev());
+        true
+    }
+
+    fn place(&mut self, job: &Job, apart_from: &[Start]) -> Option<Start> {
+        let (state, spec) = (self.state, &job.spec);
+        let is_taken = |node: usize| {
+            apart_from.iter().flat_map(|start| &start.shares).any(|share| share.node == state.config.nodes[node].name)
+        };
+        partitions(state, spec).filter(|partition| reasons::limit(state, spec, partition).is_none()).find_map(
+            |partition| {
+                let is_open = |node: usize| state.index.nodes[node].usable && !self.reserved[node] && !is_taken(node);
+                let (shares, time_limit) =
+                    (self.rooms.take(spec, partition, is_open)?, partition.time_limit(spec.time_limit));
+                Some(Start { job: job.id, partition: partition.name.clone(), time_limit, shares })
+            },
+        )
     }
 
     fn reserve_for(&mut self, job: &Job) {
         let (state, spec) = (self.state, &job.spec);
         for partition in partitions(state, spec).filter(|partition| obstacle(state, spec, partition).is_none()) {
-            for node in placement::wanted_nodes(state, &spec.request, partition) {
+            for node in Placer::new(state, &spec.request, partition).wanted_nodes() {
                 if !self.reserved.put(node) {
-                    self.plan.blocked.insert(job.id);
+                    self.plan.blocked.insert(job.leader());
                 }
             }
         }

@@ -1,183 +1,267 @@
-//! Fits a request's chunks onto nodes.
+//! Fits a request's chunks onto a partition's nodes, given what is free on each.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use muster_schemas::{
-    config::PartitionConfig,
-    limits,
-    request::{Chunk, Request, Share},
+    config::{NodeConfig, PartitionConfig, Sharing, Unit},
+    constraint::Constraint,
+    ids::Name,
+    request::{Chunk, Request, Tenure},
     resources::Resources,
 };
 
 use super::choose::{self, Need, Offer};
-use crate::state::{Room, State};
+use crate::state::State;
 
-/// What is free on the nodes as a plan takes shape.
-pub struct Rooms<'a> {
-    state: &'a State,
-    /// Pretend that no job runs.
-    idle: bool,
-    changed: HashMap<usize, Room>,
+/// What a job would take of one node.
+#[derive(Clone, Debug, Default)]
+pub struct Claim {
+    pub node: usize,
+    pub tasks: u32,
+    pub resources: Resources,
 }
 
-/// Whether `-w` names more nodes than the request can take, and so is a pool to choose from.
-fn is_pool(request: &Request, chunk: &Chunk) -> bool {
-    let most = chunk.nodes.map(|range| range.max).into_iter().chain(chunk.copies).min();
-    most.is_some_and(|most| request.required.len() > most as usize)
-}
+/// What is free on a node. Nothing, if the job may not use it.
+pub type Free<'a> = &'a dyn Fn(usize) -> Option<Resources>;
 
-fn suits(state: &State, request: &Request, chunk: &Chunk, number: usize) -> bool {
-    let node = &state.config.nodes[number];
-    chunk.accepts(node) && request.excluded.binary_search(&node.name).is_err()
-}
-
-fn is_required(state: &State, request: &Request, number: usize) -> bool {
-    request.required.binary_search(&state.config.nodes[number].name).is_ok()
-}
-
-/// The nodes that a waiting request keeps from the jobs behind it.
-pub fn wanted_nodes<'a>(
+/// A request, under the rules of one partition.
+pub struct Placer<'a> {
     state: &'a State,
     request: &'a Request,
-    partition: &PartitionConfig,
-) -> impl Iterator<Item = usize> + 'a {
-    let only_required = request.required.len() >= request.min_nodes() as usize;
-    state.index.partition_nodes[&partition.name].iter().copied().filter(move |number| {
-        (!only_required || is_required(state, request, *number))
-            && request.chunks.iter().any(|chunk| suits(state, request, chunk, *number))
-    })
+    pub partition: &'a PartitionConfig,
+    /// In the order in which they are tried.
+    pub nodes: &'a [usize],
+    exclusive: bool,
+    pub tenure: Tenure,
+    /// How many jobs may be on one of its CPUs.
+    pub depth: u32,
 }
 
-impl<'a> Rooms<'a> {
-    pub fn now(state: &'a State) -> Self {
-        Self { state, idle: false, changed: HashMap::new() }
+impl<'a> Placer<'a> {
+    pub fn new(state: &'a State, request: &'a Request, partition: &'a PartitionConfig) -> Self {
+        let exclusive = request.exclusive || partition.sharing == Sharing::Exclusive;
+        let (tenure, depth) = match partition.sharing {
+            _ if request.owner_only || partition.owner_only => (Tenure::Private, 1),
+            Sharing::Force(depth) => (Tenure::Shared, depth),
+            Sharing::Yes(depth) if request.oversubscribe => (Tenure::Shared, depth),
+            _ => (Tenure::Own, 1),
+        };
+        let nodes = &state.index.partition_nodes[&partition.name];
+        Self { state, request, partition, nodes, exclusive, tenure, depth }
     }
 
-    pub fn when_idle(state: &'a State) -> Self {
-        Self { idle: true, ..Self::now(state) }
+    pub fn at_depth(&self, depth: u32) -> Self {
+        Self { depth, ..*self }
     }
 
-    fn free(&self, number: usize) -> Resources {
-        if let Some(room) = self.changed.get(&number) {
-            return room.free.clone();
-        }
-        let node = &self.state.index.nodes[number];
-        let mut free = node.capacity.clone();
-        if !self.idle {
-            free -= &node.allocated;
-        }
-        free
+    fn node(&self, number: usize) -> &'a NodeConfig {
+        &self.state.config.nodes[number]
     }
 
-    /// Takes what the request needs from the partition's open nodes, or takes nothing.
-    pub fn take(
-        &mut self,
-        request: &Request,
-        partition: &PartitionConfig,
-        is_open: impl Fn(usize) -> bool,
-    ) -> Option<Vec<Share>> {
-        let mut held: BTreeMap<usize, (u32, Resources)> = BTreeMap::new();
-        for (position, chunk) in request.chunks.iter().enumerate() {
+    fn is_among(&self, names: &[Name], number: usize) -> bool {
+        !names.is_empty() && names.binary_search(&self.node(number).name).is_ok()
+    }
+
+    /// The nodes that it could be given.
+    pub fn wanted_nodes(&self) -> impl Iterator<Item = usize> {
+        let request = self.request;
+        let only_required = request.required.len() >= request.min_nodes() as usize;
+        self.nodes.iter().copied().filter(move |number| {
+            let node = self.node(*number);
+            (!only_required || self.is_among(&request.required, *number))
+                && !self.is_among(&request.excluded, *number)
+                && request.constraint.each.accept(&node.labels)
+                && request.chunks.iter().any(|chunk| chunk.accepts(node))
+        })
+    }
+
+    /// In node order.
+    pub fn fit(&self, free: Free) -> Option<Vec<Claim>> {
+        let preferred = Some(&self.request.preferred).filter(|preferred| !preferred.text.is_empty());
+        preferred.into_iter().chain([&self.request.constraint]).find_map(|constraint| {
+            let anything = constraint.alike.0.is_empty().then_some(&[][..]);
+            constraint.alike.0.iter().map(Vec::as_slice).chain(anything).find_map(|common| {
+                let suits = |number: &usize| {
+                    let labels = &self.node(*number).labels;
+                    constraint.each.accept(labels)
+                        && common.iter().all(|label| labels.contains(label))
+                        && !self.is_among(&self.request.excluded, *number)
+                };
+                let free = |number| Some(number).filter(suits).and_then(free);
+                if self.request.contiguous {
+                    self.fit_in_a_row(constraint, &free)
+                } else {
+                    self.fit_chunks(constraint, &free)
+                }
+            })
+        })
+    }
+
+    fn fit_in_a_row(&self, constraint: &Constraint, free: Free) -> Option<Vec<Claim>> {
+        let has_room = |number: &usize| self.copies_that_fit(&self.request.chunks[0], *number, free(*number)) > 0;
+        let mut open: Vec<usize> = self.nodes.iter().copied().filter(has_room).collect();
+        open.sort_unstable();
+        open.chunk_by(|left, right| left + 1 == *right).find_map(|row| {
+            let mut attempts = row.iter().map_while(|first| {
+                let span = *first..=row[row.len() - 1];
+                self.fit_chunks(constraint, &|number| free(number).filter(|_| span.contains(&number)))
+            });
+            attempts.find(|claims| claims.windows(2).all(|pair| pair[0].node + 1 == pair[1].node))
+        })
+    }
+
+    fn fit_chunks(&self, constraint: &Constraint, free: Free) -> Option<Vec<Claim>> {
+        let mut claims: BTreeMap<usize, Claim> = BTreeMap::new();
+        for (position, chunk) in self.request.chunks.iter().enumerate() {
             let room = |number| {
-                if is_open(number) { self.copies_that_fit(request, chunk, number, held.get(&number)) } else { 0 }
+                let mut free = free(number).filter(|free| self.has_to_itself(number, free));
+                free.iter_mut().zip(claims.get(&number)).for_each(|(free, claim)| *free -= &claim.resources);
+                self.copies_that_fit(chunk, number, free)
             };
-            for (number, copies) in self.place(request, chunk, position == 0, partition, room)? {
-                let (tasks, resources) = held.entry(number).or_default();
-                *tasks += copies;
-                *resources += &chunk.each.times(copies.into());
-                *resources += &chunk.per_node;
-                resources.cpus = resources.cpus.max(chunk.shape.cpus.into());
+            let is_led = position == 0 && chunk.host.is_none();
+            let (required, is_pool) =
+                if is_led { self.required(chunk, constraint, &room)? } else { Default::default() };
+            let place = |nodes| self.place(chunk, nodes, &required, is_pool, &room);
+            let offers = match &chunk.node_counts[..] {
+                [] => place(chunk.nodes.map(|range| (range.min, range.max))),
+                counts => counts.iter().rev().find_map(|count| place(Some((*count, *count)))),
+            };
+            for (node, copies) in offers? {
+                let claim = claims.entry(node).or_insert(Claim { node, ..Claim::default() });
+                claim.tasks += copies;
+                claim.resources += &self.amounts(chunk, node, copies);
             }
         }
-        Some(
-            held.into_iter()
-                .map(|(number, (tasks, resources))| self.carve(request, number, tasks, resources))
-                .collect(),
-        )
+        Some(claims.into_values().map(|claim| self.widened(claim)).collect())
     }
 
-    fn copies_that_fit(&self, request: &Request, chunk: &Chunk, number: usize, held: Option<&(u32, Resources)>) -> u32 {
-        let (mut free, capacity) = (self.free(number), &self.state.index.nodes[number].capacity);
-        let is_shared = (request.exclusive && free.cpus < capacity.cpus)
-            || (request.all_memory && self.state.config.settings.count_memory && free.memory_mb < capacity.memory_mb);
-        held.into_iter().for_each(|(_, held)| free -= held);
-        if is_shared
-            || free.cpus < chunk.shape.cpus.into()
-            || !chunk.per_node.fits_in(&free)
-            || !suits(self.state, request, chunk, number)
-        {
+    /// Whether nobody else has any of what it wants all of.
+    fn has_to_itself(&self, number: usize, free: &Resources) -> bool {
+        let capacity = &self.state.index.nodes[number].room.capacity;
+        let wants_memory = self.request.all_memory && self.state.config.settings.count_memory;
+        (!self.exclusive || free.cpus == capacity.cpus) && (!wants_memory || free.memory_mb == capacity.memory_mb)
+    }
+
+    /// The nodes that it must have; and whether `-w` names more than it can take, and so is a pool to choose from.
+    fn required(
+        &self,
+        chunk: &Chunk,
+        constraint: &Constraint,
+        room: &dyn Fn(usize) -> u32,
+    ) -> Option<(BTreeSet<usize>, bool)> {
+        let named = &self.request.required;
+        let most = chunk.nodes.map(|range| range.max).into_iter().chain(chunk.copies).min();
+        let is_pool = most.is_some_and(|most| named.len() > most as usize);
+        let mut required = BTreeSet::new();
+        if !is_pool && !named.is_empty() {
+            required.extend(self.nodes.iter().filter(|number| self.is_among(named, **number)));
+            (required.len() == named.len()).then_some(())?;
+        }
+        let mut counted = BTreeSet::new();
+        for (labels, count) in &constraint.counted {
+            let wanted = counted.len() + *count as usize;
+            let mut others = required.iter().chain(self.nodes).filter(|number| {
+                labels.accept(&self.node(**number).labels)
+                    && room(**number) > 0
+                    && (!is_pool || self.is_among(named, **number))
+            });
+            while counted.len() < wanted {
+                counted.insert(*others.next()?);
+            }
+        }
+        required.append(&mut counted);
+        Some((required, is_pool))
+    }
+
+    fn copies_that_fit(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
+        let (node, shape, settings) = (self.node(number), chunk.shape, &self.state.config.settings);
+        let Some(mut free) = free.filter(|free| free.cpus > 0 && chunk.accepts(node)) else { return 0 };
+        let (unit, threads) = (node.cpus_in(settings.allocation_unit), node.cpus_in(Unit::Core));
+        free.cpus -= free.cpus % unit;
+        let cores = (free.cpus / threads) as u32;
+        if free.cpus < shape.cpus.into() {
+            return 0;
+        }
+        if shape.threads_per_core > 0 {
+            free.cpus = u64::from(cores) * threads.min(shape.threads_per_core.into());
+        }
+        if !chunk.per_node.fits_in(&free) {
             return 0;
         }
         free -= &chunk.per_node;
-        let by_sockets = Some(chunk.shape.copies_per_socket.saturating_mul(self.state.config.nodes[number].sockets))
-            .filter(|most| *most > 0);
-        let most = chunk.copies_per_node.into_iter().chain(by_sockets).fold(limits::TASKS_PER_NODE, u32::min);
+        let densities = [(shape.copies_per_socket, node.sockets), (shape.copies_per_core, cores)];
+        let by_shape =
+            densities.into_iter().filter(|(each, _)| *each > 0).map(|(each, units)| each.saturating_mul(units));
+        let most = chunk.copies_per_node.into_iter().chain(by_shape).fold(settings.max_tasks_per_node, u32::min);
         let copies = chunk.each.copies_in(&free).min(most.into()) as u32;
         // Without a total, the number per node is exact.
         match (chunk.copies, chunk.copies_per_node.unwrap_or(1)) {
+            (None, exact) if copies < exact => 0,
+            (None, exact) => exact,
             (Some(_), _) => copies,
-            (None, exact) => {
-                if copies >= exact {
-                    exact
-                } else {
-                    0
-                }
-            }
         }
+    }
+
+    /// With the CPUs that it cannot leave to others.
+    fn amounts(&self, chunk: &Chunk, number: usize, copies: u32) -> Resources {
+        let (node, shape) = (self.node(number), chunk.shape);
+        let mut amounts = chunk.each.times(copies.into());
+        amounts += &chunk.per_node;
+        let threads = node.cpus_in(Unit::Core);
+        let densities =
+            [(amounts.cpus, threads.min(shape.threads_per_core.into())), (copies.into(), shape.copies_per_core.into())];
+        let by_cores =
+            densities.into_iter().filter(|(_, each)| *each > 0).map(|(all, each)| all.div_ceil(each) * threads);
+        let cpus = by_cores.fold(amounts.cpus.max(shape.cpus.into()), u64::max);
+        Resources { cpus: cpus.next_multiple_of(node.cpus_in(self.state.config.settings.allocation_unit)), ..amounts }
+    }
+
+    fn widened(&self, mut claim: Claim) -> Claim {
+        let (whole, resources) = (&self.node(claim.node).resources, &mut claim.resources);
+        if self.exclusive {
+            // Memory that was asked for by the CPU comes with every CPU.
+            let per_cpu = self.request.chunks.iter().map(|chunk| chunk.each.memory_mb / chunk.cpus_per_copy()).max();
+            resources.cpus = whole.cpus;
+            resources.memory_mb = resources.memory_mb.max((per_cpu.unwrap_or(0) * whole.cpus).min(whole.memory_mb));
+        }
+        if self.request.all_memory {
+            resources.memory_mb = whole.memory_mb;
+        }
+        claim
     }
 
     fn place(
         &self,
-        request: &Request,
         chunk: &Chunk,
-        is_first: bool,
-        partition: &PartitionConfig,
-        room: impl Fn(usize) -> u32,
+        nodes: Option<(u32, u32)>,
+        required: &BTreeSet<usize>,
+        is_pool: bool,
+        room: &dyn Fn(usize) -> u32,
     ) -> Option<Vec<Offer>> {
-        let numbers = &self.state.index.partition_nodes[&partition.name];
-        let named = |number: &&usize| is_first && is_required(self.state, request, **number);
         let offer = |number: &usize| (*number, room(*number));
-        let pool = is_first && is_pool(request, chunk);
-        let mut required = Vec::new();
-        if is_first && !pool && !request.required.is_empty() {
-            required.extend(numbers.iter().filter(named).map(offer));
-            (required.len() == request.required.len()).then_some(())?;
-        }
-        let others = numbers.iter().filter(|number| named(number) == pool).map(offer);
+        let is_other = |number: &&usize| {
+            !required.contains(number) && (!is_pool || self.is_among(&self.request.required, **number))
+        };
+        let (required, others): (Vec<_>, _) =
+            (required.iter().map(offer).collect(), self.nodes.iter().filter(is_other).map(offer));
+        let demanded = self.partition.min_nodes.min(chunk.copies.unwrap_or(u32::MAX));
         let min_nodes =
-            chunk.min_nodes().max(required.len() as u32).max(partition.min_nodes.min(chunk.copies.unwrap_or(u32::MAX)));
-        let max_nodes = chunk.nodes.map_or(u32::MAX, |range| range.max).min(partition.max_nodes.unwrap_or(u32::MAX));
-        let wanted_nodes = chunk.nodes.map_or(min_nodes, |_| max_nodes.min(numbers.len() as u32));
+            chunk.min_nodes().max(required.len() as u32).max(demanded).max(nodes.map_or(0, |(least, _)| least));
+        let max_nodes = nodes.map_or(u32::MAX, |(_, most)| most).min(self.partition.max_nodes.unwrap_or(u32::MAX));
+        let wanted_nodes =
+            nodes.filter(|_| !self.request.fewest_nodes).map_or(min_nodes, |_| max_nodes.min(self.nodes.len() as u32));
         let Some(copies) = chunk.copies else {
             let need = Need { copies: wanted_nodes.max(min_nodes), min_nodes, wanted_nodes, max_nodes };
             return exactly_each(need, required, others);
         };
         let mut nodes = choose::nodes(&Need { copies, min_nodes, wanted_nodes, max_nodes }, required, others)?;
-        let deal = if request.spread || request.exclusive || chunk.each.cpus == 0 || chunk.copies_per_node.is_some() {
-            choose::spread
+        let is_even = self.request.spread || self.exclusive || chunk.each.cpus == 0 || chunk.copies_per_node.is_some();
+        if is_even {
+            choose::spread(copies, &mut nodes)
         } else {
-            choose::pack
-        };
-        deal(copies, &mut nodes);
+            choose::pack(copies, &mut nodes)
+        }
         Some(nodes)
-    }
-
-    fn carve(&mut self, request: &Request, number: usize, tasks: u32, mut resources: Resources) -> Share {
-        let (node, free) = (&self.state.config.nodes[number], self.free(number));
-        if request.exclusive {
-            // Memory that was asked for by the CPU comes with every CPU.
-            let per_cpu =
-                request.chunks.iter().map(|chunk| chunk.each.memory_mb / chunk.cpus_per_copy()).max().unwrap_or(0);
-            resources.cpus = node.resources.cpus;
-            resources.memory_mb = resources.memory_mb.max((per_cpu * resources.cpus).min(node.resources.memory_mb));
-        }
-        if request.all_memory {
-            resources.memory_mb = node.resources.memory_mb;
-        }
-        let room = self.changed.entry(number).or_insert_with(|| Room { free, ..self.state.index.nodes[number].room() });
-        let share = room.carve(&node.name, tasks, resources);
-        room.take(&share);
-        share
     }
 }
 

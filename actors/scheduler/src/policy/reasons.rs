@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use muster_schemas::{
     config::{PartitionConfig, PartitionState},
     ids::JobId,
-    job::{Exit, Hold, Job, JobSpec, JobState, Reason},
+    job::{Exit, Hold, Job, JobSpec, JobState, Reason, Stage},
     text::duration,
 };
 
-use super::{partitions, placement::Rooms, throttle_room};
+use super::{partitions, rooms::Rooms, throttle_room};
 use crate::state::{Class, State};
 
 /// What keeps a request out of a partition even when no job runs.
@@ -88,14 +88,15 @@ pub(super) fn limit(state: &State, spec: &JobSpec, partition: &PartitionConfig) 
 }
 
 pub fn obstacle(state: &State, spec: &JobSpec, partition: &PartitionConfig) -> Option<Obstacle> {
-    let fits =
-        |is_open: &dyn Fn(usize) -> bool| Rooms::when_idle(state).take(&spec.request, partition, is_open).is_some();
+    let fits = |is_open: &dyn Fn(usize) -> bool| Rooms::when_idle(state).take(spec, partition, is_open).is_some();
     let limit = limit(state, spec, partition);
     if limit.is_some() || fits(&|node| state.index.nodes[node].usable) {
         return limit;
     }
-    let most =
-        state.index.partition_nodes[&partition.name].iter().map(|node| state.index.nodes[*node].capacity.cpus).sum();
+    let most = state.index.partition_nodes[&partition.name]
+        .iter()
+        .map(|node| state.index.nodes[*node].room.capacity.cpus)
+        .sum();
     Some(match spec.request.minimum().cpus {
         asked if asked > most => Obstacle::TooManyCpus { asked, most },
         _ if fits(&|_| true) => Obstacle::NodesUnavailable,
@@ -118,6 +119,7 @@ impl<'a> Explainer<'a> {
     pub fn reason(&mut self, job: &Job) -> Reason {
         match (job.state, job.outcome.map(|outcome| outcome.state)) {
             (JobState::Pending, _) => self.why_pending(job),
+            (JobState::Running, _) if job.stage != Stage::Work => Reason::Prolog,
             (_, Some(JobState::Failed)) if job.launch_error.is_some() => Reason::JobLaunchFailure,
             (_, Some(JobState::Failed)) if job.exit > Exit::code(u8::MAX) => Reason::RaisedSignal,
             (_, Some(JobState::Failed)) => Reason::NonZeroExitCode,
@@ -132,7 +134,8 @@ impl<'a> Explainer<'a> {
     fn why_pending(&mut self, job: &Job) -> Reason {
         let state = self.state;
         match (job.hold, &job.dependency) {
-            (Some(Hold::User), _) => Reason::JobHeldUser,
+            (Some(Hold::User | Hold::SpecialExit), _) => Reason::JobHeldUser,
+            (Some(Hold::LaunchFailure), _) => Reason::LaunchFailedRequeuedHeld,
             (Some(Hold::Admin), _) => Reason::JobHeldAdmin,
             (_, Some(dependency)) if dependency.is_hopeless() => Reason::DependencyNeverSatisfied,
             (_, Some(_)) => Reason::Dependency,
@@ -144,7 +147,7 @@ impl<'a> Explainer<'a> {
                         partitions(state, &job.spec).map(|partition| obstacle(state, &job.spec, partition)).collect();
                     Some(obstacles?.first().map_or(Reason::PartitionConfig, Obstacle::reason))
                 };
-                let in_line = if self.blocked.contains(&job.id) { Reason::Resources } else { Reason::Priority };
+                let in_line = if self.blocked.contains(&job.leader()) { Reason::Resources } else { Reason::Priority };
                 self.obstacles.entry(Class(job.spec.clone())).or_insert_with(everywhere).unwrap_or(in_line)
             }
         }

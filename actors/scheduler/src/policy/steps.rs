@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
 use muster_schemas::{
     api::Refusal,
-    ids::StepId,
+    ids::{Name, StepId},
     job::Job,
-    limits,
-    request::{self, Share},
+    request::{self, NodeRange, Share, Tenure},
     resources::Resources,
-    step::StepRequest,
+    step::{Distribution, StepRequest, StepSpec},
 };
 
 use super::choose::{self, Need};
@@ -20,11 +20,31 @@ struct Fitter<'a> {
     request: &'a StepRequest,
     need: Need,
     count_memory: bool,
+    most_tasks: u32,
+    /// If it is not empty, the number of tasks on each node.
+    layout: &'a HashMap<&'a Name, usize>,
 }
 
 /// The step's shares. [`Refusal::Busy`] means that it will fit once other steps have ended.
-pub fn place(state: &State, job: &Job, request: &StepRequest) -> Result<Vec<Share>, Refusal> {
-    let fitter = Fitter { job, request, need: need(job, request)?, count_memory: state.config.settings.count_memory };
+pub fn place(state: &State, job: &Job, spec: &StepSpec) -> Result<Vec<Share>, Refusal> {
+    let layout =
+        if let Distribution::Arbitrary(nodes) = &spec.distribution { nodes.iter().counts() } else { HashMap::new() };
+    let (tasks, nodes) = (layout.values().sum::<usize>() as u32, layout.len() as u32);
+    let laid_out = (tasks > 0).then(|| StepRequest {
+        tasks: Some(tasks),
+        nodes: Some(NodeRange { min: nodes, max: nodes }),
+        required: layout.keys().copied().cloned().sorted().collect(),
+        ..spec.request.clone()
+    });
+    let (request, settings) = (laid_out.as_ref().unwrap_or(&spec.request), &state.config.settings);
+    let fitter = Fitter {
+        job,
+        request,
+        need: need(job, request)?,
+        count_memory: settings.count_memory,
+        most_tasks: settings.max_tasks_per_node,
+        layout: &layout,
+    };
     let whole: Vec<Room> = job.shares.iter().map(Room::of_share).collect();
     let mut rooms = whole.clone();
     if !request.overlap {
@@ -32,11 +52,11 @@ pub fn place(state: &State, job: &Job, request: &StepRequest) -> Result<Vec<Shar
         let others =
             state.running_steps(job.id).filter(|step| step.key.step != StepId::Batch && !step.spec.request.overlap);
         for (step, share) in others.flat_map(|step| step.shares.iter().map(move |share| (step, share))) {
-            let room = &mut rooms[places[&share.node]];
-            let memory_before = room.free.memory_mb;
-            room.take(share);
+            let Some(room) = places.get(&share.node).map(|place| &mut rooms[*place]) else { continue };
+            let memory_before = room.allocated.memory_mb;
+            room.enter(share, true);
             if !step.spec.request.names_memory() {
-                room.free.memory_mb = memory_before;
+                room.allocated.memory_mb = memory_before;
             }
         }
     }
@@ -87,10 +107,14 @@ impl Fitter<'_> {
         let others =
             (request.skipped_nodes as usize..rooms.len()).filter(|place| is_named(place) == is_pool).map(offer);
         let mut nodes = choose::nodes(&self.need, required, others)?;
-        choose::spread(self.need.copies, &mut nodes);
+        if request.pack {
+            choose::pack(self.need.copies, &mut nodes)
+        } else {
+            choose::spread(self.need.copies, &mut nodes)
+        }
         let carve = |(place, tasks): choose::Offer| {
             let share = &self.job.shares[place];
-            rooms[place].carve(&share.node, tasks, self.resources(share, &rooms[place], tasks))
+            rooms[place].carve(&share.node, tasks, self.resources(share, &rooms[place], tasks), Tenure::Own)
         };
         Some(nodes.into_iter().map(carve).collect())
     }
@@ -101,33 +125,33 @@ impl Fitter<'_> {
 
     fn resources(&self, share: &Share, room: &Room, tasks: u32) -> Resources {
         let cpus = if self.request.exact {
-            room.free.cpus.min(self.cpus_per_task() * u64::from(tasks))
+            room.free(1).cpus.min(self.cpus_per_task() * u64::from(tasks))
         } else {
             share.resources.cpus
         };
         let asked =
             self.request.memory_per_node_mb.or(self.request.memory_per_cpu_mb.map(|each| each.saturating_mul(cpus)));
-        let is_per_cpu = self.job.spec.request.chunks.iter().all(|chunk| chunk.each.memory_mb > 0);
-        let inherited = if is_per_cpu {
-            share.resources.memory_mb * cpus / share.resources.cpus
-        } else {
-            share.resources.memory_mb
-        };
+        let per_cpu =
+            self.job.spec.request.chunks.iter().map(|chunk| chunk.each.memory_mb / chunk.cpus_per_copy()).min();
+        let whole = share.resources.memory_mb;
+        let inherited = per_cpu.filter(|each| *each > 0).map_or(whole, |each| whole.min(each * cpus));
         Resources::new(cpus, asked.filter(|_| self.request.names_memory()).unwrap_or(inherited))
     }
 
     fn tasks_that_fit(&self, share: &Share, room: &Room) -> u32 {
-        let request = self.request;
-        let cpus_are_free = if request.exact { room.free.cpus > 0 } else { room.free.cpus == share.resources.cpus };
+        let (request, free) = (self.request, room.free(1));
+        let cpus_are_free = if request.exact { free.cpus > 0 } else { free.cpus == share.resources.cpus };
         if !cpus_are_free || request.excluded.binary_search(&share.node).is_ok() {
             return 0;
         }
-        let by_cpus = if request.overcommit { u64::MAX } else { room.free.cpus / self.cpus_per_task() };
-        let most = by_cpus.min(request.tasks_per_node.unwrap_or(limits::TASKS_PER_NODE).into()) as u32;
+        let laid_out = self.layout.get(&share.node).map(|tasks| *tasks as u32);
+        let by_cpus = if request.overcommit { u64::MAX } else { free.cpus / self.cpus_per_task() };
+        let most =
+            by_cpus.min(laid_out.or(request.tasks_per_node).unwrap_or(u32::MAX).min(self.most_tasks).into()) as u32;
         let has_memory = |tasks: &u32| {
             !self.count_memory
                 || !request.names_memory()
-                || self.resources(share, room, *tasks).memory_mb <= room.free.memory_mb
+                || self.resources(share, room, *tasks).memory_mb <= free.memory_mb
         };
         (1..=most.min(self.need.copies)).rev().find(has_memory).unwrap_or(0)
     }

@@ -6,14 +6,14 @@ use muster_schemas::{
     config::Config,
     event::{Change, Event},
     ids::{JobId, Name, StepKey, Token},
-    job::{ArrayPart, Hold, Job, JobSpec, JobState},
+    job::{ArrayPart, Exit, Hold, Job, JobSpec, JobState, Outcome, Stage},
     node::NodeStatus,
     text::IndexSet,
     time::Time,
 };
 
 use super::{
-    Receipt, State,
+    Consequence, Receipt, State,
     index::{blobs_of_job, is_ready},
 };
 
@@ -48,30 +48,50 @@ impl State {
             Change::JobDepends { job, dependency } => self.depend(at, *job, dependency),
             Change::JobUpdated { job, spec } => self.update(at, *job, spec),
             Change::JobStarted { job, partition, time_limit, shares } => {
+                let overtime = self
+                    .config
+                    .partition(partition)
+                    .and_then(|partition| partition.overtime)
+                    .or(self.config.settings.overtime);
                 self.change_job(*job, at, |job| {
+                    job.overtime = overtime;
                     (job.state, job.started) = (JobState::Running, Some(at));
                     job.array.iter_mut().for_each(|part| part.is_folded = false);
                     (job.partition, job.time_limit, job.shares) =
                         (Some(partition.clone()), *time_limit, shares.clone());
                 });
-                self.start_batch_step(at, *job);
+                let stage = if self.config.settings.programs.controller_prolog.is_empty() {
+                    Stage::Prolog
+                } else {
+                    Stage::ControllerProlog
+                };
+                self.enter_stage(at, *job, stage);
                 self.tell_dependents(at, *job);
             }
-            Change::JobWarned { job } => self.change_job(*job, at, |job| job.warned = true),
-            Change::JobEnding { job, outcome, exit } => {
-                self.change_job(*job, at, |job| {
-                    (job.outcome, job.exit) = (Some(*outcome), *exit);
-                    if job.state == JobState::Running {
-                        job.state = JobState::Completing;
-                    }
-                });
-                self.finish_if_done(at, *job);
+            Change::JobPrepared { job } => self.enter_stage(at, *job, Stage::Prolog),
+            Change::AlarmRang { job, alarm } => self.change_job(*job, at, |job| job.rung.push(*alarm)),
+            Change::JobSuspended { job, is_suspended } => self.suspend(at, *job, *is_suspended),
+            Change::JobShrank { job, shares } => self.change_job(*job, at, |job| job.shares = shares.clone()),
+            Change::JobEnding { job, outcome, exit } => self.settle(at, *job, *outcome, *exit),
+            Change::JobRevived { job } => {
+                // If it ended in this very batch, accounting has yet to hear of that.
+                self.touched.requeued.extend(self.jobs.get(job).filter(|_| self.touched.jobs.contains(job)).cloned());
+                self.change_job(*job, at, |job| *job = next_attempt(job, at));
             }
-            Change::JobRevived { job } => self.change_job(*job, at, |job| *job = next_attempt(job, at)),
+            Change::StepLimited { key, time_limit } => {
+                self.change_step(*key, |step| Arc::make_mut(&mut step.spec).time_limit = *time_limit)
+            }
+            Change::TriggerSet(trigger) => {
+                self.last_trigger = self.last_trigger.max(trigger.id);
+                self.triggers.insert(trigger.id, trigger.clone());
+            }
+            Change::TriggerCleared { id } => _ = self.triggers.remove(id),
+            Change::CrontabSet { user, text } if text.is_empty() => _ = self.crontabs.remove(user),
+            Change::CrontabSet { user, text } => _ = self.crontabs.insert(*user, text.clone()),
             Change::StepStarted { key, token, spec, shares } => {
                 self.start_step(at, *key, *token, spec.clone(), shares.clone())
             }
-            Change::StepStopping { key, stop } => self.stop_step(*key, *stop),
+            Change::StepStopping { key, stop } => self.change_step(*key, |step| step.stop = Some(*stop)),
             Change::PartEnded { key, node, end } => self.end_part(at, *key, node, end),
             Change::Forgot { ended_by } => self.forget(at, *ended_by),
         }
@@ -106,7 +126,7 @@ impl State {
         let mut is_renamed = false;
         self.change_job(id, at, |job| {
             if job.started.is_some() && spec.time_limit != job.spec.time_limit {
-                (job.time_limit, job.warned) = (spec.time_limit.unwrap_or(job.time_limit), false);
+                (job.time_limit, job.rung) = (spec.time_limit.unwrap_or(job.time_limit), Vec::new());
             }
             is_renamed = std::mem::replace(&mut job.spec, spec.clone()).name != spec.name;
         });
@@ -139,10 +159,47 @@ impl State {
         split.into_iter().for_each(|job| self.insert(job));
     }
 
-    /// Ends a job whose outcome is settled, once its last step has gone.
+    fn suspend(&mut self, at: Time, id: JobId, is_suspended: bool) {
+        self.change_job(id, at, |job| {
+            job.state = if is_suspended { JobState::Suspended } else { JobState::Running };
+            job.pauses.set(is_suspended, at);
+        });
+        for key in self.running_steps(id).map(|step| step.key).collect::<Vec<_>>() {
+            self.change_step(key, |step| step.pauses.set(is_suspended, at));
+            self.touched.steps.insert(key);
+        }
+    }
+
+    pub(super) fn settle(&mut self, at: Time, id: JobId, outcome: Outcome, exit: Exit) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let decides = job.leader() == id || job.started.is_none();
+        let component = job.spec.component.filter(|_| decides);
+        self.touched
+            .consequences
+            .extend(component.map(|component| Consequence::ComponentSettled(component, outcome, exit)));
+        if job.state == JobState::Suspended {
+            self.suspend(at, id, false);
+        }
+        self.change_job(id, at, |job| {
+            (job.outcome, job.exit) = (Some(outcome), exit);
+            if job.state == JobState::Running {
+                job.state = JobState::Completing;
+            }
+        });
+        self.finish_if_done(at, id);
+    }
+
+    /// Ends a job whose outcome is settled, once its last step and its epilog have gone.
     pub(super) fn finish_if_done(&mut self, at: Time, id: JobId) {
         let outcome = self.jobs.get(&id).filter(|job| !job.state.is_final()).and_then(|job| job.outcome);
-        let Some(outcome) = outcome.filter(|_| self.running_steps(id).next().is_none()) else { return };
+        let Some(outcome) = outcome.filter(|_| self.running_work(id).next().is_none()) else { return };
+        let (job, programs) = (&self.jobs[&id], &self.config.settings.programs);
+        if job.started.is_some() && job.stage != Stage::Epilog && !programs.epilog.is_empty() {
+            return self.enter_stage(at, id, Stage::Epilog);
+        }
+        if job.spec.recurrence.is_some() || (job.started.is_some() && !programs.controller_epilog.is_empty()) {
+            self.touched.consequences.push_back(Consequence::AttemptEnded(job.clone().into()));
+        }
         let mut attempt = None;
         self.change_job(id, at, |job| {
             (job.state, job.ended, job.dependency) = (outcome.state, Some(at), None);

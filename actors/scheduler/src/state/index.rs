@@ -2,23 +2,21 @@
 //! anew, and [`State::change_job`] keeps them in step.
 
 use std::{
-    cmp::Ordering,
+    cmp::{Ordering, Reverse},
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
-use fixedbitset::FixedBitSet;
 use muster_schemas::{
     config::NodeConfig,
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
-    job::{Job, JobSpec, JobState},
-    request::Share,
-    resources::Resources,
+    job::{Alarm, Job, JobSpec, JobState, Occasion},
+    request::{Share, Tenure},
     step::Step,
     time::Time,
 };
 
-use super::State;
+use super::{Room, State};
 
 /// A node's memory where it is not counted: more than any jobs can ask for.
 const BOUNDLESS: u64 = u64::MAX / 2;
@@ -48,50 +46,14 @@ pub struct Index {
 
 #[derive(Debug, PartialEq)]
 pub struct NodeEntry {
-    pub allocated: Resources,
-    pub busy_cpus: FixedBitSet,
-    pub capacity: Resources,
+    pub room: Room,
+    /// Those that have a share of it.
+    pub jobs: BTreeSet<JobId>,
+    /// How many of these keep it for their owner.
+    pub private_jobs: u32,
     /// It may be given new jobs.
     pub usable: bool,
     pub parts: BTreeSet<StepKey>,
-}
-
-/// What is free on a node, or within a job's share of one.
-#[derive(Clone, Debug)]
-pub struct Room {
-    pub free: Resources,
-    pub free_cpus: FixedBitSet,
-}
-
-impl NodeEntry {
-    pub fn room(&self) -> Room {
-        let mut room = Room { free: self.capacity.clone(), free_cpus: self.busy_cpus.clone() };
-        room.free -= &self.allocated;
-        room.free_cpus.toggle_range(..);
-        room
-    }
-}
-
-impl Room {
-    pub fn of_share(share: &Share) -> Self {
-        Self { free: share.resources.clone(), free_cpus: share.cpu_ids.iter().map(|id| id as usize).collect() }
-    }
-
-    pub fn take(&mut self, share: &Share) {
-        self.free -= &share.resources;
-        mark(&mut self.free_cpus, share, false);
-    }
-
-    /// A share with the lowest free CPUs.
-    pub fn carve(&self, node: &Name, tasks: u32, resources: Resources) -> Share {
-        let cpu_ids = self.free_cpus.ones().take(resources.cpus as usize).map(|id| id as u32).collect();
-        Share { node: node.clone(), tasks, resources, cpu_ids }
-    }
-}
-
-fn mark(cpus: &mut FixedBitSet, share: &Share, value: bool) {
-    let size = cpus.len();
-    share.cpu_ids.iter().map(|id| id as usize).filter(|id| *id < size).for_each(|id| cpus.set(id, value));
 }
 
 /// Counts of an array's records in memory.
@@ -113,11 +75,10 @@ impl Ord for Class {
         if Arc::ptr_eq(ours, theirs) {
             return Ordering::Equal;
         }
-        (&ours.request, &ours.partitions, ours.time_limit).cmp(&(
-            &theirs.request,
-            &theirs.partitions,
-            theirs.time_limit,
-        ))
+        fn key(spec: &JobSpec) -> impl Ord {
+            (&spec.request, &spec.partitions, spec.time_limit, spec.component, spec.owner.uid)
+        }
+        key(ours).cmp(&key(theirs))
     }
 }
 
@@ -138,7 +99,8 @@ impl Eq for Class {}
 /// A job's place in the queue; lower goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    order: i64,
+    priority: Reverse<u32>,
+    family: JobId,
     first_task: u32,
     pub job: JobId,
 }
@@ -146,7 +108,7 @@ pub struct Rank {
 impl Rank {
     fn of(job: &Job) -> Self {
         let first_task = job.array.as_ref().and_then(|part| part.tasks.first()).unwrap_or(0);
-        Self { order: job.family().0 as i64 + i64::from(job.spec.nice), first_task, job: job.id }
+        Self { priority: Reverse(job.priority()), family: job.family(), first_task, job: job.id }
     }
 }
 
@@ -154,19 +116,20 @@ pub(super) fn is_ready(job: &Job) -> bool {
     job.state == JobState::Pending && job.hold.is_none() && job.dependency.is_none() && job.begin.is_none()
 }
 
+/// What must be done about a job because its dependency can no longer be met: its owner is told, or it is ended.
+pub fn hopelessness(job: &Job) -> Option<Option<Alarm>> {
+    job.dependency.as_ref().filter(|wait| wait.is_hopeless())?;
+    let wants_mail = job.spec.mail.as_ref().is_some_and(|mail| mail.occasions.contains(&Occasion::HopelessDependency));
+    let alarm = (wants_mail && !job.rung.contains(&Alarm::Hopeless)).then_some(Alarm::Hopeless);
+    (alarm.is_some() || job.spec.cancel_if_hopeless == Some(true)).then_some(alarm)
+}
+
 /// When the scheduler must next look at a job, whatever else happens.
 fn due(job: &Job) -> Option<Time> {
     match job.state {
-        JobState::Pending
-            if job.spec.cancel_if_hopeless && job.dependency.as_ref().is_some_and(|wait| wait.is_hopeless()) =>
-        {
-            Some(Time::default())
-        }
+        JobState::Pending if hopelessness(job).is_some() => Some(Time::default()),
         JobState::Pending => job.begin.into_iter().chain(job.spec.latest_start()).min(),
-        JobState::Running => {
-            let lead = job.spec.warning_signal.filter(|_| !job.warned).map_or(0, |warning| warning.lead_seconds);
-            job.deadline().map(|deadline| Time(deadline.0 - Time::from_seconds(lead.into()).0))
-        }
+        JobState::Running => job.next_alarm().map(|(due, _)| due),
         _ => None,
     }
 }
@@ -182,7 +145,7 @@ fn include<T: Ord>(set: &mut BTreeSet<T>, value: T, present: bool) {
 impl Index {
     /// Enters a job as it stands, or takes it out.
     pub(super) fn enter_job(&mut self, job: &Job, present: bool) {
-        if is_ready(job) {
+        if is_ready(job) && job.leader() == job.id {
             let class = Class(job.spec.clone());
             let queue = self.ready.entry(class.clone()).or_default();
             include(queue, Rank::of(job), present);
@@ -198,7 +161,7 @@ impl Index {
         }
         if job.state.holds_resources() {
             include(&mut self.holding_resources, job.id, present);
-            job.shares.iter().for_each(|share| self.enter_share(share, present));
+            job.shares.iter().for_each(|share| self.enter_share(job, share, present));
         }
         if let Some(dependency) = &job.dependency {
             for condition in &dependency.conditions {
@@ -211,7 +174,7 @@ impl Index {
             include(&mut array.members, job.id, present);
             let count = match job.state {
                 JobState::Pending => &mut array.pending,
-                JobState::Running | JobState::Completing => &mut array.running,
+                state if state.holds_resources() => &mut array.running,
                 JobState::Completed => &mut 0,
                 _ => &mut array.failed,
             };
@@ -222,13 +185,15 @@ impl Index {
         }
     }
 
-    fn enter_share(&mut self, share: &Share, present: bool) {
+    fn enter_share(&mut self, job: &Job, share: &Share, present: bool) {
         let Some(node) = self.node_mut(&share.node) else { return };
-        mark(&mut node.busy_cpus, share, present);
-        if present {
-            node.allocated += &share.resources;
-        } else {
-            node.allocated -= &share.resources;
+        include(&mut node.jobs, job.id, present);
+        if share.tenure == Tenure::Private {
+            node.private_jobs = if present { node.private_jobs + 1 } else { node.private_jobs - 1 };
+        }
+        match job.state {
+            JobState::Suspended => node.room.enter_all_but_cpus(share, present),
+            _ => node.room.enter(share, present),
         }
     }
 
@@ -239,7 +204,7 @@ impl Index {
     /// Enters a step that runs, or takes it out. Its parts leave one by one.
     pub(super) fn enter_step(&mut self, step: &Step, present: bool) {
         include(&mut self.running_steps, step.key, present);
-        if let Some(due) = step.spec.time_limit.after(step.started) {
+        if let Some(due) = step.deadline() {
             include(&mut self.step_timers, (due, step.key), present && step.stop.is_none());
         }
         for name in step.running_on.iter().filter(|_| present) {
@@ -260,7 +225,7 @@ pub(super) fn blobs_of_job(job: &Job) -> impl Iterator<Item = Digest> + use<> {
 
 /// A batch step runs its job's script in its job's context.
 pub(super) fn blobs_of_step(step: &Step) -> Option<Digest> {
-    (step.key.step != muster_schemas::ids::StepId::Batch).then_some(step.spec.context)
+    step.key.step.has_client().then_some(step.spec.context)
 }
 
 impl State {
@@ -303,9 +268,9 @@ impl State {
             capacity.memory_mb = BOUNDLESS;
         }
         NodeEntry {
-            allocated: Resources::default(),
-            busy_cpus: FixedBitSet::with_capacity(capacity.cpus as usize),
-            capacity,
+            room: Room::empty(capacity),
+            jobs: BTreeSet::new(),
+            private_jobs: 0,
             usable: self.is_usable(&node.name),
             parts: BTreeSet::new(),
         }

@@ -4,6 +4,7 @@ mod apply;
 mod dependencies;
 mod failures;
 mod index;
+mod room;
 mod steps;
 
 use std::{
@@ -12,15 +13,17 @@ use std::{
 };
 
 use bytes::Bytes;
-pub use index::{Class, Index, Rank, Room};
+pub use index::{Class, Index, Rank, hopelessness};
 use muster_schemas::{
     config::Config,
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
-    job::{self, Exit, Job, JobState, Jobs},
+    job::{self, Component, Exit, Job, JobState, Jobs, Outcome},
     node::NodeStatus,
     step::Step,
     time::Time,
+    trigger::Trigger,
 };
+pub use room::Room;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -41,6 +44,9 @@ pub struct State {
     /// Recent submissions, oldest first. They outlast short-lived jobs, for the same reason, and last as
     /// long as an allocation, whose client may yet abandon it by its token.
     receipts: VecDeque<Receipt>,
+    pub triggers: BTreeMap<u32, Trigger>,
+    pub last_trigger: u32,
+    pub crontabs: BTreeMap<Uid, String>,
     failures: failures::Failures,
     /// For arrays still in memory, the worst end among the tasks that are not.
     worst_forgotten: BTreeMap<JobId, (JobState, Exit)>,
@@ -65,6 +71,17 @@ pub struct Touched {
     pub steps: BTreeSet<StepKey>,
     /// Attempts that ended in a requeue, which the jobs no longer show.
     pub requeued: Vec<Job>,
+    /// What the core must act on at once. Replay drops it: the events that followed are in the journal too.
+    pub consequences: VecDeque<Consequence>,
+}
+
+#[derive(Debug)]
+pub enum Consequence {
+    StepBegan(StepKey),
+    /// The outcome of a component of a heterogeneous job is that of the others too.
+    ComponentSettled(Component, Outcome, Exit),
+    /// An attempt has ended, and the site or a crontab has more to do about it.
+    AttemptEnded(Box<Job>),
 }
 
 fn write_jobs<S: Serializer>(jobs: &BTreeMap<JobId, Job>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -91,8 +108,18 @@ impl State {
         members.into_iter().flatten().copied().chain(alone).filter_map(|id| self.jobs.get(&id))
     }
 
-    pub fn running_steps(&self, job: JobId) -> impl Iterator<Item = &Step> {
+    /// All those of a heterogeneous job; of any other, none.
+    pub fn components(&self, job: &Job) -> impl Iterator<Item = &Job> + use<'_> {
+        job.spec.component.into_iter().flat_map(Component::ids).filter_map(|id| self.jobs.get(&id))
+    }
+
+    /// With the site's prolog and epilog.
+    pub fn running_work(&self, job: JobId) -> impl Iterator<Item = &Step> {
         self.index.running_steps.range(StepKey::all_of(job)).map(|key| &self.steps[key])
+    }
+
+    pub fn running_steps(&self, job: JobId) -> impl Iterator<Item = &Step> {
+        self.running_work(job).filter(|step| !step.key.step.is_sites())
     }
 
     pub fn worst_forgotten(&self, array: JobId) -> Option<(JobState, Exit)> {

@@ -3,27 +3,50 @@
 use std::sync::{Arc, LazyLock};
 
 use muster_schemas::{
+    errand,
     event::PartEnd,
     ids::{JobId, StepId, StepKey, Token},
-    job::{Exit, Job, JobState},
+    job::{Exit, Hold, JobState, Stage},
     request::Share,
-    step::{Step, StepSpec, Stop},
-    time::Time,
+    step::{Step, StepSpec},
+    text::IndexSet,
+    time::{Pauses, Time, TimeLimit},
 };
 
-use super::{State, index::blobs_of_step};
+use super::{Consequence, State, index::blobs_of_step};
 
 /// The node takes the rest from the job.
 static BATCH: LazyLock<Arc<StepSpec>> =
     LazyLock::new(|| Arc::new(StepSpec { name: "batch".into(), ..StepSpec::default() }));
 
 impl State {
-    pub(super) fn start_batch_step(&mut self, at: Time, id: JobId) {
-        if let Some(job) = self.jobs.get(&id).filter(|job| job.spec.batch.is_some()) {
-            let key = StepKey { job: id, attempt: job.attempt, step: StepId::Batch };
-            let shares = job.shares.iter().take(1).map(|share| Share { tasks: 1, ..share.clone() }).collect();
-            self.start_step(at, key, Token::default(), BATCH.clone(), shares);
-        }
+    /// Starts what the job runs next. It passes over a prolog that the site does not have.
+    pub(super) fn enter_stage(&mut self, at: Time, id: JobId, stage: Stage) {
+        let config = self.config.clone();
+        let programs = &config.settings.programs;
+        let stage = if stage == Stage::Prolog && programs.prolog.is_empty() { Stage::Work } else { stage };
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.stage = stage;
+        self.touched.jobs.insert(id);
+        let of_site = |programs: &[String], timeout_seconds: u32| {
+            Arc::new(StepSpec {
+                command: errand::in_turn(programs).into_iter().map(Into::into).collect(),
+                work_dir: "/".into(),
+                time_limit: Some(timeout_seconds.into())
+                    .filter(|seconds| *seconds > 0)
+                    .map_or(TimeLimit::Unlimited, TimeLimit::Seconds),
+                ..StepSpec::default()
+            })
+        };
+        let (step, spec, nodes) = match stage {
+            Stage::Prolog => (StepId::Prolog, of_site(&programs.prolog, programs.timeout_seconds), usize::MAX),
+            Stage::Epilog => (StepId::Epilog, of_site(&programs.epilog, programs.timeout_seconds), usize::MAX),
+            Stage::Work if job.spec.batch.is_some() => (StepId::Batch, BATCH.clone(), 1),
+            Stage::Work | Stage::ControllerProlog => return,
+        };
+        let key = StepKey { job: id, attempt: job.attempt, step };
+        let shares = job.shares.iter().take(nodes).map(|share| Share { tasks: 1, ..share.clone() }).collect();
+        self.start_step(at, key, Token::default(), spec, shares);
     }
 
     pub(super) fn start_step(&mut self, at: Time, key: StepKey, token: Token, spec: Arc<StepSpec>, shares: Vec<Share>) {
@@ -40,20 +63,27 @@ impl State {
             stop: None,
             exit: Exit::default(),
             usage: None,
+            pauses: Pauses::default(),
         };
-        if let StepId::Number(number) = key.step {
-            job.steps_started = number + 1;
+        match key.step {
+            StepId::Number(number) => job.steps_started = number + 1,
+            StepId::Helper(number) => job.helpers_started = number + 1,
+            _ => {}
+        }
+        if key.step.has_client() {
             self.index.step_tokens.insert((job.uid(), token), key);
         }
+        self.touched.consequences.push_back(Consequence::StepBegan(key));
         self.index.use_blobs(blobs_of_step(&step));
         self.index.enter_step(&step, true);
         self.touched.steps.insert(key);
         self.steps.insert(key, step);
     }
 
-    pub(super) fn stop_step(&mut self, key: StepKey, stop: Stop) {
+    pub(super) fn change_step(&mut self, key: StepKey, change: impl FnOnce(&mut Step)) {
         if let Some(step) = self.steps.get_mut(&key).filter(|step| step.ended.is_none()) {
-            step.stop = Some(stop);
+            self.index.enter_step(step, false);
+            change(step);
             self.index.enter_step(step, true);
         }
     }
@@ -80,24 +110,39 @@ impl State {
         self.index.enter_step(step, false);
         self.release_blobs(blobs);
         self.touched.steps.insert(key);
-        if key.step != StepId::Batch && self.jobs[&key.job].derived_exit < exit {
-            self.change_job(key.job, at, |job| job.derived_exit = exit);
+        let job = &self.jobs[&key.job];
+        match key.step {
+            StepId::Prolog if job.outcome.is_none() => self.enter_stage(at, key.job, Stage::Work),
+            StepId::Number(_) if job.derived_exit < exit => self.change_job(key.job, at, |job| job.derived_exit = exit),
+            _ => {}
         }
         if self.jobs[&key.job].ends_with(key.step) {
-            self.change_job(key.job, at, |job| end_main_step(job, exit, end, ended));
+            self.end_main_step(at, key.job, exit, end, ended);
         }
         self.finish_if_done(ended, key.job);
     }
-}
 
-fn end_main_step(job: &mut Job, exit: Exit, end: &PartEnd, ended: Time) {
-    let timed_out = job.outcome.is_some_and(|outcome| outcome.state == JobState::Timeout);
-    let was_in_time = timed_out && end.at.is_some() && job.deadline().is_some_and(|deadline| ended < deadline);
-    if job.outcome.is_none() || was_in_time {
-        let step_ran_out = !exit.is_success() && job.derived_exit == Exit::OUT_OF_MEMORY;
-        job.exit = if step_ran_out { Exit::OUT_OF_MEMORY } else { exit };
-        job.outcome = Some(job.exit.job_state().into());
+    fn end_main_step(&mut self, at: Time, id: JobId, exit: Exit, end: &PartEnd, ended: Time) {
+        let (config, mut consequence) = (self.config.clone(), None);
+        self.change_job(id, at, |job| {
+            let timed_out = job.outcome.is_some_and(|outcome| outcome.state == JobState::Timeout);
+            let was_in_time = timed_out && end.at.is_some() && job.deadline().is_some_and(|deadline| ended < deadline);
+            if job.outcome.is_none() || was_in_time {
+                let step_ran_out = !exit.is_success() && job.derived_exit == Exit::OUT_OF_MEMORY;
+                job.exit = if step_ran_out { Exit::OUT_OF_MEMORY } else { exit };
+                let may_requeue = job.spec.batch.is_some() && job.spec.may_requeue() && exit.signal == 0;
+                let is_among = |codes: &IndexSet| may_requeue && codes.contains(exit.code.into());
+                let (is_requeued, is_held) =
+                    (is_among(&config.settings.requeue_exits), is_among(&config.settings.hold_exits));
+                let outcome = if is_requeued || is_held { JobState::Requeued } else { job.exit.job_state() }.into();
+                (job.outcome, job.hold) = (Some(outcome), job.hold.or(is_held.then_some(Hold::SpecialExit)));
+                // The components of `srun`'s own job each end with their own step.
+                let component = job.spec.component.filter(|_| job.spec.batch.is_some());
+                consequence = component.map(|component| Consequence::ComponentSettled(component, outcome, job.exit));
+            }
+            job.pauses.set(false, at);
+            (job.state, job.launch_error) = (JobState::Completing, end.launch_error.clone());
+        });
+        self.touched.consequences.extend(consequence);
     }
-    job.state = JobState::Completing;
-    job.launch_error = end.launch_error.clone();
 }

@@ -1,6 +1,7 @@
 //! What happens between `fork` and `exec`. The keeper has one thread, so a child may run any code.
 
 use std::{
+    borrow::Cow,
     convert::Infallible,
     ffi::{CStr, CString, OsStr},
     fs::File,
@@ -26,7 +27,7 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::shepherd;
+use super::{prolog, shepherd};
 use crate::protocol::{Endpoint, PartPlan, TaskPlan};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -101,6 +102,8 @@ pub struct Start<'a> {
     pub ends: [Option<OwnedFd>; 3],
     pub gate: Option<&'a Gate>,
     pub is_first: bool,
+    /// It is not the task but its epilog, and has only so long.
+    pub epilog_patience: Option<Duration>,
 }
 
 pub struct Forker {
@@ -258,7 +261,20 @@ impl Child<'_> {
             unistd::chdir("/tmp")?;
         }
         [(libc::RLIMIT_NOFILE, self.forker.file_limit)].iter().chain(&plan.limits).for_each(set_soft_limit);
-        execute(plan, task)
+        let own_pid = start.epilog_patience.map_or(format!("SLURM_TASK_PID={}\0", unistd::getpid()), |_| String::new());
+        let entries = [&plan.environment[..], &task.environment[..], own_pid.as_bytes()]
+            .map(|all| all.split_inclusive(|byte| *byte == 0));
+        let mut environment = entries
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| CStr::from_bytes_with_nul(entry).ok())
+            .map(Cow::from)
+            .collect();
+        match start.epilog_patience {
+            Some(patience) => _ = unistd::alarm::set(patience.as_secs() as u32),
+            None => plan.prologs.iter().try_for_each(|program| prolog::run(program, &mut environment))?,
+        }
+        execute(plan, task, &environment)
     }
 
     fn open_files(&mut self, task: &TaskPlan) -> Result<()> {
@@ -313,12 +329,7 @@ fn set_soft_limit(&(resource, soft): &(u32, u64)) {
     }
 }
 
-fn execute(plan: &PartPlan, task: &TaskPlan) -> Result<Infallible> {
-    let own_pid = format!("SLURM_TASK_PID={}\0", unistd::getpid());
-    let entries = [&plan.environment[..], &task.environment[..], own_pid.as_bytes()]
-        .map(|all| all.split_inclusive(|byte| *byte == 0));
-    let environment: Vec<&CStr> =
-        entries.into_iter().flatten().filter_map(|entry| CStr::from_bytes_with_nul(entry).ok()).collect();
+fn execute(plan: &PartPlan, task: &TaskPlan, environment: &[Cow<CStr>]) -> Result<Infallible> {
     let arguments: Vec<CString> = task
         .command
         .as_ref()
@@ -333,7 +344,7 @@ fn execute(plan: &PartPlan, task: &TaskPlan) -> Result<Infallible> {
     let mut cause = Errno::ENOENT;
     for directory in search.into_iter().chain([&b""[..]]) {
         let path = Path::new(OsStr::from_bytes(directory)).join(OsStr::from_bytes(program));
-        let Err(error) = unistd::execve(&CString::new(path.as_os_str().as_bytes())?, &arguments, &environment);
+        let Err(error) = unistd::execve(&CString::new(path.as_os_str().as_bytes())?, &arguments, environment);
         if ![Errno::ENOENT, Errno::ENOTDIR].contains(&error) && cause == Errno::ENOENT {
             cause = error;
         }

@@ -6,6 +6,7 @@
 
 mod child;
 mod part;
+mod prolog;
 mod shepherd;
 mod stdio;
 mod task;
@@ -187,6 +188,9 @@ impl Keeper {
                 self.with_part(key, |part, tools| part.stop(tools, grace, &notice));
             }
             ToKeeper::Signal(key, signal, reach) => self.with_part(key, |part, _| _ = part.signal(signal, reach)),
+            ToKeeper::Freeze(key, is_frozen) => self.with_part(key, |part, _| part.freeze(is_frozen)),
+            ToKeeper::Notify(key, text) => self.with_part(key, |part, tools| part.notify("error", &text, tools)),
+            ToKeeper::Interject(key, rank, bytes) => self.with_part(key, |part, _| part.stdio.interject(rank, &bytes)),
             ToKeeper::OverMemory(key) => self.with_part(key, Part::kill_for_memory),
             ToKeeper::Warn(key, text) => self.with_part(key, |part, tools| part.warn(text, tools)),
             ToKeeper::Read(key, piece) => self.with_part(key, |part, tools| part.stdio.request_output(piece, tools)),

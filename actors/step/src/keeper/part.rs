@@ -6,13 +6,18 @@ use anyhow::Result;
 use bytes::Bytes;
 use muster_host::cgroups::{Demands, StepGroups};
 use muster_schemas::{
+    errand,
     ids::StepKey,
     job::Exit,
     local::{Brief, Remains, Watch},
     orders::Reach,
     time::Time,
 };
-use nix::libc::{SIGCONT, SIGKILL, SIGTERM};
+use nix::libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
 
 use super::{
     Tools,
@@ -20,11 +25,13 @@ use super::{
     stdio::Stdio,
     task::{Reaped, Task},
 };
-use crate::protocol::{Endpoint, FromKeeper, PartPlan};
+use crate::protocol::{Endpoint, FromKeeper, PartPlan, TaskPlan};
 
 /// How long output is kept for a client that has stopped reading it.
 const UNREAD_OUTPUT_LIFE: Duration = Duration::from_secs(3600);
 const SCRIBE_PATIENCE: Duration = Duration::from_secs(5);
+
+const EPILOG_PATIENCE: Duration = Duration::from_secs(30);
 
 enum Phase {
     Running,
@@ -46,11 +53,14 @@ pub struct Part {
     pub stdio: Stdio,
     /// For a batch step: the file for Muster's messages, and as whom to open it.
     notice_file: Option<(Identity, String)>,
-    /// The children that are writing such a message.
+    /// Kept only if its tasks have epilogs.
+    plan: Option<Box<PartPlan>>,
+    /// The children that are writing such a message, or running an epilog.
     scribes: Vec<i32>,
     late_warnings: Vec<String>,
     launch_error: Option<String>,
     is_stopping: bool,
+    is_frozen: bool,
     /// The samples showed it over its limit.
     over_memory: bool,
     timer: Option<Instant>,
@@ -69,6 +79,8 @@ impl Part {
             groups: None,
             stdio: Stdio::new(key),
             notice_file: None,
+            plan: None,
+            is_frozen: false,
             scribes: Vec::new(),
             late_warnings: Vec::new(),
             launch_error: None,
@@ -89,7 +101,8 @@ impl Part {
         if let Some(Endpoint::File { path, .. }) = &plan.notices {
             part.notice_file = Some((Identity::of(&plan), path.clone()));
         }
-        part.brief = Some(plan.brief);
+        part.brief = Some(plan.brief.clone());
+        part.plan = (!plan.epilogs.is_empty()).then(|| plan.into());
         part.introduce(tools);
         part
     }
@@ -109,8 +122,15 @@ impl Part {
             let doors = groups.map(|(cgroups, groups)| cgroups.doors(groups, place));
             let cgroup = groups.map(|(cgroups, groups)| cgroups.task_group(groups, place));
             let ends = self.stdio.connect(task, &plan.brief.owner, tools)?;
-            let pid =
-                tools.forker.start(Start { plan, task, doors, ends, gate: gate.as_ref(), is_first: place == 0 })?;
+            let pid = tools.forker.start(Start {
+                plan,
+                task,
+                doors,
+                ends,
+                gate: gate.as_ref(),
+                is_first: place == 0,
+                epilog_patience: None,
+            })?;
             tools.pids.insert(pid, self.key);
             self.tasks.push(Task::new(task.rank, pid, cgroup));
         }
@@ -171,6 +191,14 @@ impl Part {
         }
     }
 
+    pub fn freeze(&mut self, is_frozen: bool) {
+        if std::mem::replace(&mut self.is_frozen, is_frozen) != is_frozen && !self.is_stopping {
+            // The second round stops what was forked during the first.
+            let signals: &[i32] = if is_frozen { &[SIGTSTP, SIGSTOP, SIGSTOP] } else { &[SIGCONT] };
+            signals.iter().for_each(|signal| _ = self.signal(*signal, Reach::All));
+        }
+    }
+
     pub fn kill_for_memory(&mut self, _: &mut Tools) {
         self.over_memory = true;
         self.signal(SIGKILL, Reach::All);
@@ -184,7 +212,7 @@ impl Part {
         }
     }
 
-    fn notify(&mut self, level: &str, text: &str, tools: &mut Tools) {
+    pub fn notify(&mut self, level: &str, text: &str, tools: &mut Tools) {
         let line = notice_line(level, text);
         let Some((identity, path)) = &self.notice_file else { return self.stdio.notify(line) };
         if let Ok(pid) = tools.forker.append(identity, path, &line, SCRIBE_PATIENCE) {
@@ -204,10 +232,42 @@ impl Part {
         if self.scribes.contains(&reaped.pid) {
             self.scribes.retain(|pid| *pid != reaped.pid);
             tools.pids.remove(&reaped.pid);
+            // An epilog leads a group, and must leave nothing behind.
+            let _ = killpg(Pid::from_raw(reaped.pid), Signal::SIGKILL);
         }
         let Some(task) = self.tasks.iter_mut().find(|task| task.session == reaped.kin) else { return };
         if let Some(exit) = task.note_exit(reaped, self.over_memory) {
-            self.stdio.note_exit(task.probe.rank, exit, tools);
+            let rank = task.probe.rank;
+            self.stdio.note_exit(rank, exit, tools);
+            self.run_epilogs(rank, reaped.pid, tools);
+        }
+    }
+
+    fn run_epilogs(&mut self, rank: u32, task_pid: i32, tools: &mut Tools) {
+        let Some(plan) = &self.plan else { return };
+        let Some(task) = plan.tasks.iter().find(|task| task.rank == rank) else { return };
+        let task = &TaskPlan {
+            command: Some(errand::in_turn(&plan.epilogs).into_iter().map(Into::into).collect()),
+            environment: [&task.environment, format!("SLURM_TASK_PID={task_pid}\0").as_bytes()].concat().into(),
+            streams: [Endpoint::Null, Endpoint::Null, Endpoint::Null],
+            terminal: None,
+            cpus: None,
+            memory_nodes: None,
+            greeting: String::new(),
+            rank,
+        };
+        let start = Start {
+            plan,
+            task,
+            doors: Some(Vec::new()),
+            ends: Default::default(),
+            gate: None,
+            is_first: true,
+            epilog_patience: Some(EPILOG_PATIENCE),
+        };
+        if let Ok(pid) = tools.forker.start(start) {
+            tools.pids.insert(pid, self.key);
+            self.scribes.push(pid);
         }
     }
 

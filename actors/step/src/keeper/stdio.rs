@@ -15,7 +15,7 @@ use bytes::Bytes;
 use mio::{Interest, unix::SourceFd};
 use muster_schemas::{
     api::node::{Output, OutputChunk},
-    ids::{StepId, StepKey},
+    ids::StepKey,
     job::{Exit, Owner},
     step::WindowSize,
 };
@@ -91,7 +91,7 @@ impl Stdio {
             last_piece: None,
             is_wanted: false,
             asked: Instant::now(),
-            is_read: key.step == StepId::Batch,
+            is_read: !key.step.has_client(),
             sinks: Vec::new(),
             pieces_written: 0,
             input: None,
@@ -172,6 +172,11 @@ impl Stdio {
         } else if piece == self.pieces_written {
             self.input.get_or_insert(bytes);
         }
+    }
+
+    pub fn interject(&mut self, rank: Option<u32>, bytes: &[u8]) {
+        let sinks = self.sinks.iter_mut().filter(|sink| rank.is_none_or(|rank| rank == sink.rank));
+        sinks.for_each(|sink| _ = sink.file.write(bytes));
     }
 
     pub fn has_unread(&self) -> bool {

@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use muster_schemas::{
     accounting::{JobRecord, LocatedUsage, Run, StepRecord},
+    ids::{Selector, StepId, sluid},
     resources::Resources,
-    text::duration,
+    text::{duration, hostlist, pattern},
     usage::Metric::*,
 };
 
@@ -88,6 +89,26 @@ fn planned_seconds(job: &JobRecord, style: &Style) -> u64 {
     job.eligible.map_or(0, |eligible| job.run.started.or(job.run.ended).unwrap_or(style.now).seconds_since(eligible))
 }
 
+fn file(job: &JobRecord, name: &str, style: &Style) -> String {
+    if !style.expands_patterns || name.is_empty() {
+        return name.into();
+    }
+    let task = job.array_id.parse::<Selector>().ok().and_then(|id| id.tasks?.first());
+    let nodes = hostlist::expand(&job.run.node_list).unwrap_or_default();
+    let values = pattern::Values {
+        job: job.id,
+        array: task.map(|task| (job.family, task)),
+        step: StepId::Batch,
+        name: &job.run.name,
+        user: &job.user,
+        node: nodes.first().map_or("%N", |node| node),
+        node_index: 0,
+        task: 0,
+        restarts: job.attempt,
+    };
+    std::path::Path::new(&job.work_dir).join(pattern::expand(name, values)).display().to_string()
+}
+
 fn time_limit(job: &JobRecord, format: fn(u64) -> String) -> String {
     job.time_limit.map_or("Partition_Limit".into(), |limit| duration::limit(limit, format))
 }
@@ -108,7 +129,7 @@ pub fn of_sacct() -> &'static [Field<Row>] {
 #[rustfmt::skip]
 pub static FIELDS: &[Field<Row>] = &[
     column("Account", 10, |r, _| r.job.account.clone()),
-    column("AdminComment", 15, |_, _| String::new()),
+    column("AdminComment", 15, |r, _| r.of_job(|j| j.admin_comment.clone())),
     column("AllocCPUS", 10, |r, _| r.run().cpus.to_string()),
     column("AllocNodes", 10, |r, _| r.run().nodes.to_string()),
     column("AllocTRES", 10, |r, s| r.allocated(s)),
@@ -131,7 +152,9 @@ pub static FIELDS: &[Field<Row>] = &[
     column("ElapsedRaw", 10, |r, s| r.run().elapsed_seconds(s.now).to_string()),
     column("Eligible", 19, |r, s| s.time_or(r.step().map_or(r.job.eligible, |step| step.run.started), "Unknown")),
     column("End", 19, |r, s| s.time_or(r.run().ended, "Unknown")),
+    column("Exclusive", 14, |r, _| r.of_job(|j| j.exclusive.clone())),
     column("ExitCode", 8, |r, _| r.run().exit.to_string()),
+    column("Extra", 14, |r, _| r.of_job(|j| j.extra.clone())),
     column("GID", 6, |r, _| r.of_job(|j| j.gid.to_string())),
     column("Group", 9, |r, _| r.of_job(|j| j.group.clone())),
     column("JobID", -12, |r, _| r.id(false)),
@@ -161,6 +184,8 @@ pub static FIELDS: &[Field<Row>] = &[
     column("NTasks", 8, |r, _| r.step().map(|step| step.tasks.to_string()).unwrap_or_default()),
     column("Partition", 10, |r, _| r.of_job(|j| j.partition.clone())),
     column("Planned", 10, |r, s| r.of_job(|j| duration::long(planned_seconds(j, s)))),
+    column("PlannedCPU", 10, |r, s| r.of_job(|j| duration::long(planned_seconds(j, s) * j.requested_cpus))),
+    column("PlannedCPURAW", 13, |r, s| r.of_job(|j| (planned_seconds(j, s) * j.requested_cpus).to_string())),
     column("Priority", 10, |r, _| r.of_job(|j| j.priority.to_string())),
     column("QOS", 10, |r, _| r.of_job(|_| "normal".into())),
     column("Reason", 22, |r, _| r.of_job(|_| "None".into())),
@@ -174,14 +199,15 @@ pub static FIELDS: &[Field<Row>] = &[
     column("ReqTRES", 10, |r, s| r.of_job(|j| billed(j.requested_cpus, j.requested_memory_mb, j.requested_nodes, s))),
     column("Reservation", 20, |_, _| String::new()),
     column("Restarts", 8, |r, _| r.of_job(|j| j.attempt.to_string())),
+    column("SLUID", 14, |r, _| sluid(r.job.id, r.job.attempt)),
     column("Start", 19, |r, s| s.time_or(r.run().started, if r.run().ended.is_some() { "None" } else { "Unknown" })),
     column("State", 10, |r, _| r.state()),
-    column("StdErr", 20, |r, _| r.of_job(|j| j.error.clone())),
-    column("StdIn", 20, |r, _| r.of_job(|j| j.input.clone())),
-    column("StdOut", 20, |r, _| r.of_job(|j| j.output.clone())),
+    column("StdErr", 20, |r, s| r.of_job(|j| file(j, &j.error, s))),
+    column("StdIn", 20, |r, s| r.of_job(|j| file(j, &j.input, s))),
+    column("StdOut", 20, |r, s| r.of_job(|j| file(j, &j.output, s))),
     column("Submit", 19, |r, s| s.time(r.step().and_then(|step| step.run.started).unwrap_or(r.job.submitted))),
     column("SubmitLine", 20, |r, _| r.run().submit_line.clone()),
-    column("Suspended", 10, |_, _| duration::long(0)),
+    column("Suspended", 10, |r, s| duration::long(r.run().pauses.seconds(r.run().ended.unwrap_or(s.now)))),
     column("SystemComment", 15, |r, _| r.of_job(|j| j.launch_error.clone())),
     measured("SystemCPU", 10, |r, _| duration::precise(r.cpu_us().1)),
     column("Timelimit", 10, |r, _| r.of_job(|j| time_limit(j, duration::long))),
@@ -208,5 +234,14 @@ pub static FIELDS: &[Field<Row>] = &[
     measured("UserCPU", 10, |r, _| duration::precise(r.cpu_us().0.saturating_sub(r.cpu_us().1))),
     column("WCKey", 10, |r, _| r.of_job(|j| j.wckey.clone())),
     column("WorkDir", 20, |r, _| r.of_job(|j| j.work_dir.clone())),
+    // Muster keeps nothing for these, and scripts that list them get an empty value.
+    column("BlockID", 16, |_, _| String::new()),
+    column("Container", 19, |_, _| String::new()),
+    column("DBIndex", -21, |_, _| String::new()),
+    column("FailedNode", 8, |_, _| String::new()),
+    column("Flags", 19, |_, _| String::new()),
+    column("Layout", 9, |_, _| String::new()),
+    column("McsLabel", 12, |_, _| String::new()),
+    column("SegmentSize", 11, |_, _| String::new()),
     column("Pids", 20, |r, _| r.pids.clone().unwrap_or_default()),
 ];

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use muster_schemas::{
     config::keys::format_series,
-    ids::StepId,
-    job::{Job, JobState},
-    request::{self, Chunk},
+    ids::{StepId, sluid},
+    job::{Job, JobState, Mail, Occasion},
+    request::{self, Chunk, Tenure},
     step::{Stream, Streams},
     text::{duration, hostlist, pattern},
     time::Time,
@@ -28,7 +28,7 @@ pub fn min_cpus(job: &Job) -> u64 {
     needed.max(chunk.shape.cpus.into())
 }
 
-fn or_any(least: u32) -> String {
+pub fn or_any(least: u32) -> String {
     if least == 0 { "*".into() } else { least.to_string() }
 }
 
@@ -61,6 +61,38 @@ pub fn array_tasks(job: &Job) -> Option<String> {
     Some(format!("{}{}", part.tasks, throttle.unwrap_or_default()))
 }
 
+pub fn component_ids(job: &Job) -> Option<String> {
+    job.spec.component.map(|own| format!("{}-{}", own.leader, own.leader.0 + u64::from(own.count) - 1))
+}
+
+pub fn oversubscribe(job: &Job) -> &'static str {
+    let is_shared = job.shares.first().map_or(job.spec.request.oversubscribe, |share| share.tenure == Tenure::Shared);
+    if is_shared { "YES" } else { "NO" }
+}
+
+pub fn mail_types(mail: &Mail) -> String {
+    let name = |occasion: &Occasion| match occasion {
+        Occasion::TimeLimit => "TIME_LIMIT".into(),
+        Occasion::TimeUsed(percent) => format!("TIME_LIMIT_{percent}"),
+        Occasion::HopelessDependency => "INVALID_DEPEND".into(),
+        plain => format!("{plain:?}").to_uppercase(),
+    };
+    mail.occasions.iter().map(name).chain(mail.each_task.then(|| "ARRAY_TASKS".into())).collect::<Vec<_>>().join(",")
+}
+
+fn or_absent(value: Option<impl ToString>) -> String {
+    value.map_or("N/A".into(), |value| value.to_string())
+}
+
+/// As it was given, unless patterns are to be filled in.
+fn file_column(job: &Job, style: &Style, choose: fn(&Streams) -> Option<&Stream>) -> String {
+    let given = job.spec.batch.as_ref().and_then(|batch| choose(&batch.streams)).map(Stream::file_name);
+    let raw = given
+        .filter(|_| !style.expands_patterns)
+        .map(|name| Path::new(&job.spec.work_dir).join(name).display().to_string());
+    raw.unwrap_or_else(|| file(job, choose))
+}
+
 pub fn dependency(job: &Job) -> String {
     or_null(&job.dependency.as_ref().map(ToString::to_string).unwrap_or_default())
 }
@@ -90,7 +122,9 @@ fn seconds_left(job: &Job, style: &Style) -> Option<u64> {
 
 fn nodes_or_reason(job: &Job, _: &Style) -> String {
     match job.state {
-        JobState::Pending | JobState::Failed | JobState::Timeout | JobState::OutOfMemory => format!("({})", job.reason),
+        JobState::Pending | JobState::SpecialExit | JobState::Failed | JobState::Timeout | JobState::OutOfMemory => {
+            format!("({})", job.reason)
+        }
         _ => request::node_list(&job.shares),
     }
 }
@@ -107,9 +141,9 @@ pub static FIELDS: &[Field<Job>] = &[
     field("MinCPUs", 'c', "MIN_CPUS", |j, _| min_cpus(j).to_string()),
     field("MinTmpDisk", 'd', "MIN_TMP_DISK", |j, s| s.megabytes(chunk(j).shape.tmp_mb)),
     field("EndTime", 'e', "END_TIME", |j: &Job, s| s.time_or(end_time(j), if j.started.is_some() { "NONE" } else { "N/A" })).ranked(|j, _| rank(end_time(j))),
-    field("Feature", 'f', "FEATURES", |j, _| or_null(&j.spec.request.constraint())),
+    field("Feature", 'f', "FEATURES", |j, _| or_null(&j.spec.request.constraint.text)),
     field("GroupName", 'g', "GROUP", |j, _| j.spec.owner.group.to_string()),
-    field("OverSubscribe", 'h', "OVER_SUBSCRIBE", |_, _| "NO".into()),
+    field("OverSubscribe", 'h', "OVER_SUBSCRIBE", |j, _| oversubscribe(j).into()),
     field("JobArrayId", 'i', "JOBID", |j, _| j.display_id()),
     field("Name", 'j', "NAME", |j, _| j.spec.name.clone()),
     field("Comment", 'k', "COMMENT", |j, _| or_null(&j.spec.comment)),
@@ -141,7 +175,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("TimeLeft", 'L', "TIME_LEFT", |j, s| seconds_left(j, s).map_or("UNLIMITED".into(), duration::short)).kind(Uncut).ranked(|j, s| seconds_left(j, s).map_or(i64::MAX, |seconds| seconds as i64)),
     field("TimeUsed", 'M', "TIME", |j: &Job, s| duration::short(j.run_seconds(s.now))).kind(Uncut).ranked(|j, s| j.run_seconds(s.now) as i64),
     field("NodeList", 'N', "NODELIST", |j, _| request::node_list(&j.shares)),
-    field("Contiguous", 'O', "CONTIGUOUS", |_, _| "0".into()),
+    field("Contiguous", 'O', "CONTIGUOUS", |j, _| u8::from(j.spec.request.contiguous).to_string()),
     field("Partition", 'P', "PARTITION", |j, _| j.partition_list()),
     field("PriorityLong", 'Q', "PRIORITY", |j, _| j.priority().to_string()),
     field("ReasonList", 'R', "NODELIST(REASON)", nodes_or_reason),
@@ -159,17 +193,61 @@ pub static FIELDS: &[Field<Job>] = &[
     field("Deadline", ' ', "DEADLINE", |j, s| s.time_or(j.spec.deadline, "N/A")),
     field("DerivedEC", ' ', "DERIVED_EC", |j, _| j.derived_exit.to_string()),
     field("EligibleTime", ' ', "ELIGIBLE_TIME", |j, s| s.time_or(j.eligible.or(j.begin), "N/A")),
-    field("Exclusive", ' ', "EXCLUSIVE", |j, _| if j.spec.request.exclusive { "NODE" } else { "NO" }.into()),
+    field("Exclusive", ' ', "EXCLUSIVE", |j, _| j.spec.request.exclusiveness().into()),
     field("exit_code", ' ', "EXIT_CODE", |j, _| j.exit.to_string()),
     field("NTPerNode", ' ', "NTASKS_PER_NODE", |j, _| chunk(j).copies_per_node.unwrap_or(0).to_string()),
     field("NumTasks", ' ', "TASKS", |j, _| task_count(j).to_string()),
     field("PendingTime", ' ', "PENDING_TIME", |j, s| j.started.or(j.ended).unwrap_or(s.now).seconds_since(j.submitted).to_string()),
     field("Profile", ' ', "PROFILE", |j, _| j.spec.profiling.series.as_ref().map_or("NotSet".into(), format_series)),
-    field("Requeue", ' ', "REQUEUE", |j, _| u8::from(!j.spec.no_requeue).to_string()),
+    field("Requeue", ' ', "REQUEUE", |j, _| u8::from(j.spec.may_requeue()).to_string()),
     field("RestartCnt", ' ', "RESTART_COUNT", |j, _| j.attempt.to_string()),
-    field("StdErr", ' ', "STDERR", |j, _| file(j, |streams| streams.error.as_ref())),
-    field("StdIn", ' ', "STDIN", |j, _| file(j, |streams| Some(&streams.input))),
-    field("StdOut", ' ', "STDOUT", |j, _| file(j, |streams| Some(&streams.output))),
+    field("StdErr", ' ', "STDERR", |j, s| file_column(j, s, |streams| streams.error.as_ref())),
+    field("StdIn", ' ', "STDIN", |j, s| file_column(j, s, |streams| Some(&streams.input))),
+    field("StdOut", ' ', "STDOUT", |j, s| file_column(j, s, |streams| Some(&streams.output))),
     field("system_comment", ' ', "SYSTEM_COMMENT", |j, _| or_null(system_comment(j))),
     field("tres-alloc", ' ', "TRES_ALLOC", |j, s| billed(&j.resources(), j.node_count(), s)),
+    field("AccrueTime", ' ', "ACCRUE_TIME", |j, s| s.time_or(j.eligible, "N/A")),
+    field("admin_comment", ' ', "ADMIN_COMMENT", |j, _| or_null(&j.spec.admin_comment)),
+    field("AllocSID", ' ', "ALLOC_SID", |j, _| j.spec.submit_session.to_string()),
+    field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
+    field("CPUsPerTask", ' ', "CPUS_PER_TASK", |j, _| chunk(j).cpus_per_copy().to_string()),
+    field("CronJob", ' ', "CRON_JOB", |j, _| if j.spec.recurrence.is_some() { "Yes" } else { "No" }.into()),
+    field("HetJobID", ' ', "HET_JOB_ID", |j, _| or_absent(j.spec.component.map(|own| own.leader))),
+    field("HetJobIDSet", ' ', "HET_JOB_ID_SET", |j, _| or_absent(component_ids(j))),
+    field("HetJobOffset", ' ', "HET_JOB_OFFSET", |j, _| or_absent(j.spec.component.map(|own| own.offset))),
+    field("LastSchedEval", ' ', "LAST_SCHED_EVAL", |j, s| s.time(j.started.unwrap_or(j.submitted))),
+    field("MaxCPUs", ' ', "MAX_CPUS", |j, _| j.resources().cpus.to_string()),
+    field("MaxNodes", ' ', "MAX_NODES", |j, _| chunk(j).nodes.filter(|_| j.started.is_none()).map_or(j.node_count(), |range| range.max).to_string()),
+    field("MinTime", ' ', "TIME_MIN", |j, _| j.spec.min_time.map_or("0:00".into(), |least| duration::limit(least, duration::short))),
+    field("NTPerCore", ' ', "NTASKS_PER_CORE", |j, _| or_absent(Some(chunk(j).shape.copies_per_core).filter(|most| *most > 0))),
+    field("NTPerSocket", ' ', "NTASKS_PER_SOCKET", |j, _| or_absent(Some(chunk(j).shape.copies_per_socket).filter(|most| *most > 0))),
+    field("Prefer", ' ', "PREFER", |j, _| or_null(&j.spec.request.preferred.text)),
+    field("SLUID", ' ', "SLUID", |j, _| sluid(j.id, j.attempt)),
+    field("tres-per-task", ' ', "TRES_PER_TASK", |j, _| or_absent(j.spec.cpus_per_task_given.then(|| format!("cpu={}", chunk(j).cpus_per_copy())))),
+    // No job here can ask for these, and scripts that list them get what Slurm shows for one that has not.
+    field("BoardsPerNode", ' ', "BOARDS_PER_NODE", |_, _| "0".into()),
+    field("BurstBuffer", ' ', "BURST_BUFFER", |_, _| "(null)".into()),
+    field("BurstBufferState", ' ', "BURST_BUFFER_STATE", |_, _| "(null)".into()),
+    field("ClusterFeature", ' ', "CLUSTER_FEATURES", |_, _| "(null)".into()),
+    field("Container", ' ', "CONTAINER", |_, _| "(null)".into()),
+    field("ContainerID", ' ', "CONTAINERID", |_, _| "(null)".into()),
+    field("cpus-per-tres", ' ', "CPUS_PER_TRES", |_, _| "N/A".into()),
+    field("DelayBoot", ' ', "DELAY_BOOT", |_, _| "0:00".into()),
+    field("MCSLabel", ' ', "MCSLABEL", |_, _| "(null)".into()),
+    field("mem-per-tres", ' ', "MEM_PER_TRES", |_, _| "N/A".into()),
+    field("Network", ' ', "NETWORK", |_, _| "(null)".into()),
+    field("NTPerBoard", ' ', "NTASKS_PER_BOARD", |_, _| "0".into()),
+    field("Origin", ' ', "ORIGIN", |_, _| "NA".into()),
+    field("PreemptTime", ' ', "PREEMPT_TIME", |_, _| "N/A".into()),
+    field("Reboot", ' ', "REBOOT", |_, _| "0".into()),
+    field("ReqSwitch", ' ', "REQ_SWITCH", |_, _| "0".into()),
+    field("ResizeTime", ' ', "RESIZE_TIME", |_, _| "N/A".into()),
+    field("SiblingsActive", ' ', "ACTIVE_SIBLINGS", |_, _| "NA".into()),
+    field("SiblingsViable", ' ', "VIABLE_SIBLINGS", |_, _| "NA".into()),
+    field("SPerBoard", ' ', "SOCKETS_PER_BOARD", |_, _| "0".into()),
+    field("tres-bind", ' ', "TRES_BIND", |_, _| "N/A".into()),
+    field("tres-freq", ' ', "TRES_FREQ", |_, _| "N/A".into()),
+    field("tres-per-job", ' ', "TRES_PER_JOB", |_, _| "N/A".into()),
+    field("tres-per-socket", ' ', "TRES_PER_SOCKET", |_, _| "N/A".into()),
+    field("Wait4Switch", ' ', "WAIT4SWITCH", |_, _| "0:00".into()),
 ];

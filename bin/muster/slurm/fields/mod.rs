@@ -76,6 +76,8 @@ pub struct Style {
     pub now: Time,
     pub cluster: String,
     pub units: Units,
+    /// File names are shown with their patterns filled in.
+    pub expands_patterns: bool,
     zone: LazyCell<TimeZone>,
     /// From `SLURM_TIME_FORMAT`.
     time_format: Option<String>,
@@ -94,7 +96,14 @@ impl Style {
     pub fn new(units: Units) -> Self {
         let time_format =
             std::env::var("SLURM_TIME_FORMAT").ok().filter(|format| !format.is_empty() && format != "standard");
-        Self { now: Time::now(), cluster: String::new(), units, zone: LazyCell::new(TimeZone::system), time_format }
+        Self {
+            now: Time::now(),
+            cluster: String::new(),
+            units,
+            expands_patterns: false,
+            zone: LazyCell::new(TimeZone::system),
+            time_format,
+        }
     }
 
     pub fn time(&self, time: Time) -> String {
@@ -117,8 +126,8 @@ impl Style {
         time.map_or_else(|| missing.into(), |time| self.time(time))
     }
 
-    pub fn today_in_words(&self) -> String {
-        timestamp::format_in_words(self.now, &self.zone)
+    pub fn in_words(&self, time: Time) -> String {
+        timestamp::format_in_words(time, &self.zone)
     }
 
     /// Memory that was asked for or given.

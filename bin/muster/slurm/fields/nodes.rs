@@ -1,10 +1,14 @@
 //! The columns of a group of nodes in a partition.
 
+use std::collections::HashSet;
+
 use itertools::Itertools;
 use muster_schemas::{
     SLURM_VERSION,
-    config::{PartitionConfig, PartitionState},
-    node::NodeView,
+    config::{PartitionConfig, PartitionState, Sharing},
+    ids::Name,
+    node::{NodeView, Outage},
+    resources::Resources,
     text::{duration, hostlist},
     time::TimeLimit,
 };
@@ -26,6 +30,9 @@ pub enum Condition {
     Down,
     Draining,
     Drained,
+    Failing,
+    Failed,
+    Completing,
     Mixed,
     Allocated,
     Idle,
@@ -33,10 +40,13 @@ pub enum Condition {
 }
 
 impl Condition {
-    pub const NAMES: [(&str, &str); 7] = [
+    pub const NAMES: [(&str, &str); 10] = [
         ("down", "down"),
         ("draining", "drng"),
         ("drained", "drain"),
+        ("failing", "failg"),
+        ("fail", "fail"),
+        ("completing", "comp"),
         ("mixed", "mix"),
         ("allocated", "alloc"),
         ("idle", "idle"),
@@ -46,7 +56,7 @@ impl Condition {
     /// Leaving aside whether it is drained.
     pub fn of_load(node: &NodeView) -> Self {
         match node.allocated.cpus {
-            _ if node.status.drain.as_ref().is_some_and(|drain| drain.is_down) => Self::Down,
+            _ if outage(node) == Some(Outage::Down) => Self::Down,
             0 if node.status.inventory.is_none() => Self::Unknown,
             0 if !node.status.responding => Self::Down,
             0 => Self::Idle,
@@ -56,10 +66,13 @@ impl Condition {
     }
 
     pub fn of(node: &NodeView) -> Self {
-        match (is_set_to_drain(node), node.allocated.cpus) {
-            (true, 0) => Self::Drained,
-            (true, _) => Self::Draining,
-            (false, _) => Self::of_load(node),
+        match (outage(node), node.allocated.cpus) {
+            (Some(Outage::Drain), 0) => Self::Drained,
+            (Some(Outage::Drain), _) => Self::Draining,
+            (Some(Outage::Fail), 0) => Self::Failed,
+            (Some(Outage::Fail), _) => Self::Failing,
+            (None, _) if node.is_completing => Self::Completing,
+            _ => Self::of_load(node),
         }
     }
 
@@ -70,7 +83,12 @@ impl Condition {
 
 /// `IDLE+DRAIN`
 pub fn complete_state(node: &NodeView) -> String {
-    let flags = [(is_set_to_drain(node), "DRAIN"), (!node.status.responding, "NOT_RESPONDING")];
+    let flags = [
+        (node.is_completing, "COMPLETING"),
+        (outage(node) == Some(Outage::Drain), "DRAIN"),
+        (outage(node) == Some(Outage::Fail), "FAIL"),
+        (!node.status.responding, "NOT_RESPONDING"),
+    ];
     [Condition::of_load(node).name()]
         .into_iter()
         .chain(flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1))
@@ -109,7 +127,7 @@ impl Group {
     }
 
     /// Allocated, idle, other and total, where `count` gives a node's busy part and its whole.
-    fn tally(&self, count: fn(&NodeView) -> (u64, u64)) -> [u64; 4] {
+    pub fn tally(&self, count: fn(&NodeView) -> (u64, u64)) -> [u64; 4] {
         self.nodes.iter().fold([0; 4], |[allocated, idle, other, total], node| {
             let (busy, all) = count(node);
             let free = all.saturating_sub(busy);
@@ -122,7 +140,7 @@ impl Group {
         })
     }
 
-    fn node_tally(&self) -> [u64; 4] {
+    pub fn node_tally(&self) -> [u64; 4] {
         self.tally(|node| (node.allocated.cpus.min(1), 1))
     }
 
@@ -147,12 +165,25 @@ impl Group {
     }
 }
 
-pub fn is_set_to_drain(node: &NodeView) -> bool {
-    node.status.drain.as_ref().is_some_and(|drain| !drain.is_down)
+pub fn outage(node: &NodeView) -> Option<Outage> {
+    node.status.drain.as_ref().map(|drain| drain.kind)
 }
 
-pub fn groups(partition: &PartitionConfig, if_any: &str) -> String {
-    if partition.access.groups.is_empty() { if_any.into() } else { partition.access.groups.join(",") }
+pub fn listed(names: &[Name], if_none: &str) -> String {
+    if names.is_empty() { if_none.into() } else { names.join(",") }
+}
+
+pub fn total(partition: &PartitionConfig, nodes: &[NodeView]) -> Resources {
+    let members: HashSet<_> = partition.nodes.iter().collect();
+    nodes.iter().filter(|node| members.contains(&node.config.name)).map(|node| &node.config.resources).sum()
+}
+
+pub fn exclusiveness(partition: &PartitionConfig) -> &'static str {
+    match partition.sharing {
+        Sharing::Exclusive => "NODE",
+        _ if partition.owner_only => "USER",
+        _ => "NO",
+    }
 }
 
 fn limit(limit: TimeLimit) -> String {
@@ -168,7 +199,7 @@ fn availability(group: &Group, _: &Style) -> String {
 }
 
 /// The columns by which a node's partitions differ.
-pub const OF_PARTITION: &str = "aglrsLPR";
+pub const OF_PARTITION: &str = "aghlprsBILMPRS";
 
 #[rustfmt::skip]
 pub static FIELDS: &[Field<Group>] = &[
@@ -178,8 +209,8 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Disk", 'd', "TMP_DISK", |g: &Group, _| g.least(|n| n.config.tmp_mb)).kind(Amount),
     field("FreeMem", 'e', "FREE_MEM", |g: &Group, _| g.span(|n| Some(n.load?.free_memory_mb as f64), 0)).kind(Amount),
     field("Features", 'f', "AVAIL_FEATURES", |g, _| g.features()),
-    field("Groups", 'g', "GROUPS", |g, _| groups(&g.partition, "all")),
-    field("OverSubscribe", 'h', "OVERSUBSCRIBE", |_, _| "NO".into()),
+    field("Groups", 'g', "GROUPS", |g, _| listed(&g.partition.access.groups, "all")),
+    field("OverSubscribe", 'h', "OVERSUBSCRIBE", |g, _| g.partition.sharing.to_string()),
     field("Reservation", 'i', "RESERVATION", |_, _| String::new()),
     field("Time", 'l', "TIMELIMIT", |g, _| limit(g.partition.max_time)),
     field("Memory", 'm', "MEMORY", |g: &Group, _| g.least(|n| n.config.resources.memory_mb)).kind(Amount),
@@ -194,7 +225,7 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Weight", 'w', "WEIGHT", |g: &Group, _| g.least(|n| n.config.weight.into())).kind(Amount),
     field("SocketCoreThread", 'z', "S:C:T", |g: &Group, _| [g.least(|n| n.config.sockets.into()), g.least(|n| n.config.cores_per_socket.into()), g.least(|n| n.config.threads_per_core.into())].join(":")).kind(Amount),
     field("NodeAI", 'A', "NODES(A/I)", |g: &Group, _| g.node_tally()[..2].iter().join("/")).kind(Summary),
-    field("MaxCPUsPerNode", 'B', "MAX_CPUS_PER_NODE", |_, _| "UNLIMITED".into()),
+    field("MaxCPUsPerNode", 'B', "MAX_CPUS_PER_NODE", |g, _| g.partition.max_cpus_per_node.map_or("UNLIMITED".into(), |most| most.to_string())),
     field("CPUsState", 'C', "CPUS(A/I/O/T)", |g: &Group, _| g.tally(|n| (n.allocated.cpus, n.config.resources.cpus)).iter().join("/")).kind(Summary),
     field("Nodes", 'D', "NODES", |g: &Group, _| g.nodes.len().to_string()).kind(Summary),
     field("Reason", 'E', "REASON", |g, _| g.first(|n| reason(n).unwrap_or("none").into())),
@@ -208,13 +239,16 @@ pub static FIELDS: &[Field<Group>] = &[
     field("CPUsLoad", 'O', "CPU_LOAD", |g: &Group, _| g.span(|n| Some(n.load?.cpus.into()), 2)).kind(Amount),
     field("Partition", 'P', "PARTITION", |g, _| format!("{}{}", g.partition.name, if g.partition.is_default { "*" } else { "" })),
     field("PartitionName", 'R', "PARTITION", |g, _| g.partition.name.to_string()),
-    field("AllocNodes", 'S', "ALLOCNODES", |_, _| "all".into()),
+    field("AllocNodes", 'S', "ALLOCNODES", |g, _| listed(&g.partition.access.hosts, "all")),
     field("StateLong", 'T', "STATE", |g, _| g.state(true)),
     field("UserLong", 'U', "USER", |g, _| g.drained_by()),
     field("Sockets", 'X', "SOCKETS", |g: &Group, _| g.least(|n| n.config.sockets.into())).kind(Amount),
     field("Cores", 'Y', "CORES", |g: &Group, _| g.least(|n| n.config.cores_per_socket.into())).kind(Amount),
     field("Threads", 'Z', "THREADS", |g: &Group, _| g.least(|n| n.config.threads_per_core.into())).kind(Amount),
     field("AllocMem", ' ', "ALLOCMEM", |g, _| g.first(|n| n.allocated.memory_mb.to_string())),
+    field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
+    field("Comment", ' ', "COMMENT", |g, _| g.first(|n| or_null(&n.config.comment))),
+    field("Extra", ' ', "EXTRA", |g, _| g.first(|n| or_null(&n.config.extra))),
     field("GresUsed", ' ', "GRES_USED", |_, _| "(null)".into()),
     field("StateComplete", ' ', "STATE", |g, _| g.first(|n| complete_state(n).to_lowercase())),
 ];

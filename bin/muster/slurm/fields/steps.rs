@@ -2,7 +2,14 @@
 
 use std::collections::HashMap;
 
-use muster_schemas::{api::scheduler::Listing, ids::Selector, job::Job, request, step::Step, text::duration};
+use muster_schemas::{
+    api::scheduler::Listing,
+    ids::Selector,
+    job::Job,
+    request,
+    step::{Distribution, Step},
+    text::duration,
+};
 
 use super::{Field, Kind::Uncut, field};
 
@@ -18,10 +25,23 @@ impl StepRow {
         let rows =
             listing.steps.into_iter().filter_map(|step| Some(Self { job: jobs.get(&step.key.job)?.clone(), step }));
         let means = |selector: &Selector, row: &Self| {
-            [row.job.id, row.job.family()].contains(&selector.job)
+            [row.job.id, row.job.family(), row.job.leader()].contains(&selector.job)
                 && selector.step.is_none_or(|step| step == row.step.key.step)
         };
         rows.filter(|row| selectors.is_empty() || selectors.iter().any(|selector| means(selector, row))).collect()
+    }
+
+    pub fn state(&self) -> &'static str {
+        if self.step.pauses.since.is_some() { "SUSPENDED" } else { "RUNNING" }
+    }
+
+    pub fn distribution(&self) -> &'static str {
+        match self.step.spec.distribution {
+            Distribution::Block => "Block",
+            Distribution::Plane(1) => "Cyclic",
+            Distribution::Plane(_) => "Plane",
+            Distribution::Arbitrary(_) => "Arbitrary",
+        }
     }
 
     pub fn id(&self) -> String {
@@ -36,11 +56,15 @@ pub static FIELDS: &[Field<StepRow>] = &[
     field("TimeLimit", 'l', "TIME_LIMIT", |r: &StepRow, _| duration::limit(r.step.spec.time_limit, duration::short)).kind(Uncut),
     field("UserName", 'u', "USER", |r, _| r.job.spec.owner.user.to_string()),
     field("NumTasks", 'A', "TASKS", |r, _| request::task_count(&r.step.shares).to_string()),
-    field("TimeUsed", 'M', "TIME", |r: &StepRow, s| duration::short(s.now.seconds_since(r.step.started))).kind(Uncut).ranked(|r, _| -r.step.started.0),
+    field("TimeUsed", 'M', "TIME", |r: &StepRow, s| duration::short(r.step.pauses.seconds_run(Some(r.step.started), s.now))).kind(Uncut).ranked(|r, _| -r.step.started.0),
     field("Nodes", 'N', "NODELIST", |r, _| request::node_list(&r.step.shares)),
     field("Partition", 'P', "PARTITION", |r, _| r.job.partition_list()),
     field("StartTime", 'S', "START_TIME", |r: &StepRow, s| s.time(r.step.started)).ranked(|r, _| r.step.started.0),
     field("UserId", 'U', "UID", |r, _| r.job.uid().to_string()),
     field("JobId", ' ', "JOBID", |r, _| r.job.id.to_string()),
+    field("ArrayJobId", ' ', "ARRAY_JOB_ID", |r, _| r.job.family().to_string()),
+    field("ArrayTaskId", ' ', "ARRAY_TASK_ID", |r, _| r.job.array_task().map_or("N/A".into(), |(_, task)| task.to_string())),
+    field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
+    field("StepState", ' ', "STATE", |r, _| r.state().into()),
     field("NumCPUs", ' ', "CPUS", |r, _| request::total(&r.step.shares).cpus.to_string()),
 ];

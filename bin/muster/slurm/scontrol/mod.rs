@@ -1,8 +1,9 @@
 //! `scontrol`: shows and changes jobs, nodes and the configuration.
 
+mod processes;
 mod records;
 mod show;
-mod update;
+pub(super) mod update;
 
 use std::{ffi::OsString, io::Write, time::Duration};
 
@@ -11,99 +12,148 @@ use itertools::Itertools;
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, flag, put},
+    options::{Command, Opt, flag, hint, put, value},
     say, users,
 };
 use muster_schemas::{
     SLURM_VERSION,
     api::{
         Refusal,
-        scheduler::{Action, Control, Filter, GetScript, Ping, Reconfigure},
+        scheduler::{Action, AwaitJob, Control, Filter, GetScript, Ping, Reconfigure, Top, Until},
     },
     ids::Selector,
+    job::{Hold, JobState},
 };
 
-use super::json::Notation;
+use super::{
+    json::Notation,
+    values::{self, Clusters},
+};
 
 #[derive(Default)]
 pub(super) struct Options {
     one_line: bool,
     details: bool,
     quiet: bool,
+    all: bool,
+    clusters: Clusters,
     notation: Option<Notation>,
 }
 
 const TABLE: &[Opt<Options>] = &[
-    flag("a,all", "all partitions, as always").does(|_, _| Ok(())),
+    flag("a,all", "hidden partitions and their jobs too").from(&["SCONTROL_ALL"]).does(|o, _| put(&mut o.all, true)),
+    value("M,clusters", "name", "this cluster's name").does(|o, v| o.clusters.add(v)),
+    flag("federation", "the federation, which is this cluster alone").does(hint),
+    flag("hide", "no hidden partitions, which is the default").does(|o, _| put(&mut o.all, false)),
+    flag("v,verbose", "a hint, with no effect").does(hint),
     flag("d,details", "show the CPUs that a job has on each node").does(|o, _| put(&mut o.details, true)),
     flag("F,future", "future nodes too, of which there are none").does(|_, _| Ok(())),
-    flag("json", "print jobs or nodes as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
+    flag("json", "print the records as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
     flag("local", "only this cluster, as always").does(|_, _| Ok(())),
     flag("o,oneliner", "print each record on one line").does(|o, _| put(&mut o.one_line, true)),
     flag("Q,quiet", "print no informational messages").does(|o, _| put(&mut o.quiet, true)),
-    flag("yaml", "print jobs or nodes as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    flag("yaml", "print the records as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
 ];
 
 pub(super) static SCONTROL: Command<Options> = Command::new(
     "scontrol",
-    "COMMAND\n\nCommands:
-  ping | version | reconfigure
+    "[COMMAND]\n\nWithout a command, they are read from standard input.\n
+  ping | version | reconfigure | completing
   show job|step|node|partition [NAME] | config | hostnames|hostlist|hostlistsorted [LIST]
-  hold|uhold|release|requeue|requeuehold JOBS
-  update JobId=ID KEY=VALUE..., of JobName Comment TimeLimit (also + and -) ArrayTaskThrottle Requeue, and while it is
-    pending Account Partition Nice StartTime Dependency NumNodes NumTasks CPUsPerTask MinMemoryNode MinMemoryCPU
-    Features ReqNodeList ExcNodeList
-  update NodeName=NODES [State=DRAIN|DOWN|RESUME] [Reason=TEXT] [Features=LIST] [Weight=N]
+  hold|uhold|release|suspend|resume|top JOBS | wait_job JOB | notify JOB TEXT
+  requeue|requeuehold [Incomplete] [State=SpecialExit] JOBS
+  update JobId=ID KEY=VALUE... | StepId=JOB.STEP TimeLimit=TIME
+  update NodeName=NODES [State=DRAIN|DOWN|FAIL|RESUME] [Reason=TEXT] [ResumeAfter=SECONDS] [KEY=VALUE...]
   create|update|delete PartitionName=NAME [KEY=VALUE..., as in slurm.conf]
+  listjobs|liststeps [NODE] | listpids [JOB[.STEP]] [NODE] | pidinfo PID
   write batch_script JOB [FILE|-]",
     TABLE,
-    "M,clusters federation hide sibling u,uid v,verbose",
+    "sibling u,uid",
 );
 
-pub(super) const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent listjobs listpids liststeps notify \
-                           pidinfo power reboot resume schedloglevel setdebug setdebugflags shutdown suspend takeover token top wait_job";
+pub(super) const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent power reboot schedloglevel \
+    setdebug setdebugflags shutdown takeover token";
 
-/// The word that `typed` is, or is the start of. Where several begin so, the first listed.
-fn keyword(typed: &str, words: &[&'static str]) -> Option<&'static str> {
-    let typed = typed.to_ascii_lowercase();
-    words.iter().copied().filter(|word| !typed.is_empty() && word.starts_with(&typed)).min_by_key(|word| *word != typed)
+const VERBS: &str = "show update ping version hold uhold release requeue requeuehold reconfigure resume suspend write create \
+    delete top notify wait_job listpids listjobs liststeps pidinfo completing all details hide oneliner quiet help";
+
+/// The one of these words that `typed` is, or is the start of. Where several begin so, the first listed.
+fn keyword(typed: &str, words: &'static str) -> Option<&'static str> {
+    let begins = |word: &&str| {
+        !typed.is_empty() && word.get(..typed.len()).is_some_and(|start| start.eq_ignore_ascii_case(typed))
+    };
+    words.split(' ').filter(begins).min_by_key(|word| word.len() != typed.len())
 }
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (options, words) = SCONTROL.read(arguments)?;
-    let (verb, rest) = words.split_first().context("give a command; `scontrol --help` lists them")?;
-    let verbs = [
-        "show",
-        "update",
-        "ping",
-        "version",
-        "hold",
-        "uhold",
-        "release",
-        "requeue",
-        "requeuehold",
-        "reconfigure",
-        "write",
-        "create",
-        "delete",
-    ];
-    match keyword(verb, &verbs) {
-        Some("show") => show::run(&options, rest),
+    let (mut options, words) = SCONTROL.read(arguments)?;
+    if !options.clusters.0.is_empty() {
+        options.clusters.confirm(&mut locate::connect()?)?;
+    }
+    match words.split_first() {
+        Some((verb, rest)) => obey(&mut options, verb, rest),
+        None => values::converse("scontrol", |verb, rest| obey(&mut options, verb, rest)),
+    }
+}
+
+fn obey(options: &mut Options, verb: &str, rest: &[String]) -> Result<u8> {
+    let switch = |place: &mut bool, value| put(place, value).map(|()| 0);
+    match keyword(verb, VERBS) {
+        Some("show") => show::run(options, rest),
         Some(verb @ ("update" | "create" | "delete")) => update::run(verb, rest),
+        Some(verb @ ("listpids" | "listjobs" | "liststeps" | "pidinfo")) => processes::run(verb, rest),
         Some("ping") => ping(),
         Some("version") => Ok(writeln!(std::io::stdout(), "slurm {SLURM_VERSION}").map(|()| 0)?),
         Some("hold") => act(rest, Action::Hold { by_user: false }),
         Some("uhold") => act(rest, Action::Hold { by_user: true }),
         Some("release") => act(rest, Action::Release),
-        Some("requeue") => act(rest, Action::Requeue { hold: false }),
-        Some("requeuehold") => act(rest, Action::Requeue { hold: true }),
+        Some("suspend") => act(rest, Action::Suspend),
+        Some("resume") => act(rest, Action::Resume),
+        Some("notify") if rest.len() > 1 => act(&rest[..1], Action::Notify(rest[1..].join(" "))),
+        Some("notify") => Err(verbatim(1, "too few arguments for keyword:notify")),
+        Some(verb @ ("requeue" | "requeuehold")) => requeue(rest, verb == "requeuehold"),
+        Some("top") => top(rest),
+        Some("wait_job") => wait_job(rest, options.quiet),
+        Some("completing") => show::completing(),
         Some("reconfigure") => Ok(locate::connect()?.call(&Reconfigure {}).map(|()| 0)?),
         Some("write") => write_script(rest),
+        Some("help") => SCONTROL.parse(vec!["--help".into()]).map(|_| 0),
+        Some(word @ ("all" | "hide")) => switch(&mut options.all, word == "all"),
+        Some("details") => switch(&mut options.details, true),
+        Some("oneliner") => switch(&mut options.one_line, true),
+        Some("quiet") => switch(&mut options.quiet, true),
         _ if UNSUPPORTED.split(' ').any(|known| known == verb) => {
             Err(anyhow!("the command {verb} is not supported by Muster"))
         }
         _ => Err(verbatim(1, format!("invalid keyword: {verb}"))),
     }
+}
+
+fn requeue(words: &[String], holds: bool) -> Result<u8> {
+    let is = |word: &String, option: &str| word.eq_ignore_ascii_case(option);
+    let is_special = |word: &String| is(word, "State=SpecialExit") || is(word, "State=SE");
+    let (options, jobs): (Vec<_>, Vec<_>) =
+        words.iter().cloned().partition(|word| is(word, "Incomplete") || is_special(word));
+    let mut filter = filter_of(&jobs)?;
+    if options.iter().any(|word| is(word, "Incomplete")) {
+        filter.states = vec![JobState::Running, JobState::Suspended];
+    }
+    let hold = holds.then_some(if options.iter().any(is_special) { Hold::SpecialExit } else { Hold::User });
+    control(Control { filter, action: Action::Requeue { hold } })
+}
+
+fn top(words: &[String]) -> Result<u8> {
+    let jobs = filter_of(words)?.jobs.into_iter().map(|selector| selector.job).collect();
+    let answer = locate::connect()?.call(&Top { jobs });
+    answer.map(|()| 0).map_err(|problem| verbatim(1, format!("{problem} for job {}", words.join(","))))
+}
+
+fn wait_job(words: &[String], quiet: bool) -> Result<u8> {
+    let job = filter_of(words)?.jobs.first().context("give the job's id")?.job;
+    let awaited = locate::connect()?.wait(&AwaitJob { job, until: Until::Started })?;
+    anyhow::ensure!(awaited.job.0.outcome.is_none(), "Job {job} no longer running");
+    (!quiet).then(|| say!("scontrol: Nodes are ready for job {job}"));
+    Ok(0)
 }
 
 fn ping_line(host: &str, state: &str) -> String {
@@ -123,7 +173,7 @@ fn ping() -> Result<u8> {
 }
 
 /// The jobs are ids, `JobId=` lists, or the caller's own by `Name=`.
-fn act(words: &[String], action: Action) -> Result<u8> {
+fn filter_of(words: &[String]) -> Result<Filter> {
     let mut filter = Filter::default();
     for word in words {
         match word.split_once('=').map(|(key, value)| (key.to_ascii_lowercase(), value)) {
@@ -140,7 +190,11 @@ fn act(words: &[String], action: Action) -> Result<u8> {
         }
     }
     anyhow::ensure!(filter != Filter::default(), "give the jobs");
-    control(Control { filter, action })
+    Ok(filter)
+}
+
+fn act(words: &[String], action: Action) -> Result<u8> {
+    control(Control { filter: filter_of(words)?, action })
 }
 
 fn control(control: Control) -> Result<u8> {
@@ -156,7 +210,7 @@ fn control(control: Control) -> Result<u8> {
 
 fn write_script(words: &[String]) -> Result<u8> {
     let (what, id) = words.iter().take(2).collect_tuple().context("usage: scontrol write batch_script JOB [FILE|-]")?;
-    anyhow::ensure!(keyword(what, &["batch_script"]).is_some(), "write {what} is not supported by Muster");
+    anyhow::ensure!(keyword(what, "batch_script").is_some(), "write {what} is not supported by Muster");
     let job = id.parse::<Selector>()?.job;
     let script = locate::connect()?.call(&GetScript { job }).context("job script retrieval failed")?;
     match words.get(2).cloned().unwrap_or(format!("slurm-{job}.sh")).as_str() {

@@ -1,16 +1,14 @@
 //! The `Key=Value` lines of each kind of record, in Slurm's order.
 
-use std::collections::HashSet;
-
 use itertools::Itertools;
 use muster_schemas::{
     SLURM_VERSION,
     config::{Memory, PartitionConfig},
+    ids::{Name, sluid},
     job::Job,
     node::NodeView,
     request,
     resources::Resources,
-    step::Distribution,
     text::{duration, hostlist},
 };
 
@@ -22,24 +20,26 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     let throttle = job.throttle().map(|most| format!(" ArrayTaskThrottle={most}")).unwrap_or_default();
     let array =
         jobs::array_tasks(job).map(|tasks| format!(" ArrayJobId={} ArrayTaskId={tasks}{throttle}", job.family()));
+    let component = spec.component.map(|own| format!(" HetJobId={} HetJobOffset={}", own.leader, own.offset));
     let nodes = match chunk.nodes {
         Some(range) if job.shares.is_empty() => format!("{}-{}", range.min, range.max),
         _ => job.node_count().to_string(),
     };
     let (memory, is_per_cpu) = jobs::min_memory(job);
     let mut lines = vec![
-        format!("JobId={}{} JobName={}", job.id, array.unwrap_or_default(), spec.name),
+        format!("JobId={}{} JobName={}", job.id, array.or(component).unwrap_or_default(), spec.name),
         format!("UserId={}({}) GroupId={}({}) MCS_label=N/A", owner.user, owner.uid, owner.group, owner.gid),
         format!("Priority={} Nice={} Account={} QOS=normal", job.priority(), spec.nice, or_null(&spec.account)),
         format!("JobState={} Reason={} Dependency={}", job.state.name(), job.reason, jobs::dependency(job)),
         format!(
             "Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}",
-            u8::from(!spec.no_requeue),
+            u8::from(spec.may_requeue()),
             job.attempt,
             u8::from(spec.batch.is_some()),
             job.exit
         ),
     ];
+    lines.splice(1..1, jobs::component_ids(job).map(|ids| format!("HetJobIdSet={ids}")));
     lines.extend(with_details.then(|| format!("DerivedExitCode={}", job.derived_exit)));
     lines.extend([
         format!(
@@ -56,8 +56,13 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             time(jobs::end_time(job)),
             style.time_or(spec.deadline, "N/A")
         ),
-        "SuspendTime=None SecsPreSuspend=0".into(),
-        format!("Partition={} AllocNode:Sid={}:0", job.partition_list(), spec.submit_host),
+        format!(
+            "SuspendTime={} SecsPreSuspend={} LastSchedEval={} Scheduler=Main",
+            style.time_or(job.pauses.since, "None"),
+            job.pauses.since.map_or(0, |since| job.run_seconds(since)),
+            style.time(job.started.unwrap_or(job.submitted))
+        ),
+        format!("Partition={} AllocNode:Sid={}:{}", job.partition_list(), spec.submit_host, spec.submit_session),
         format!(
             "ReqNodeList={} ExcNodeList={}",
             or_null(&hostlist::sorted(&request.required)),
@@ -79,7 +84,13 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             "AllocTRES={}",
             or_null(&job.started.map(|_| jobs::billed(&job.resources(), job.node_count(), style)).unwrap_or_default())
         ),
-        format!("Socks/Node=* NtasksPerN:B:S:C={}:0:*:* CoreSpec=*", chunk.copies_per_node.unwrap_or(0)),
+        format!(
+            "Socks/Node={} NtasksPerN:B:S:C={}:0:{}:{} CoreSpec=*",
+            jobs::or_any(chunk.shape.sockets),
+            chunk.copies_per_node.unwrap_or(0),
+            jobs::or_any(chunk.shape.copies_per_socket),
+            jobs::or_any(chunk.shape.copies_per_core)
+        ),
     ]);
     let shares = job.shares.iter().filter(|_| with_details);
     lines.extend(shares.map(|share| {
@@ -93,16 +104,27 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             style.megabytes(memory),
             style.megabytes(chunk.shape.tmp_mb)
         ),
-        format!("Features={} DelayBoot=00:00:00", or_null(&request.constraint())),
+        format!("Features={} DelayBoot=00:00:00", or_null(&request.constraint.text)),
+    ]);
+    lines.extend(Some(&request.preferred.text).filter(|text| !text.is_empty()).map(|text| format!("Prefer={text}")));
+    lines.extend([
         format!(
-            "OverSubscribe=NO Exclusive={} Contiguous=0 Licenses=(null) LicensesAlloc=(null) Network=(null)",
-            if request.exclusive { "NODE" } else { "NO" }
+            "OverSubscribe={} Exclusive={} Contiguous={} Licenses=(null) LicensesAlloc=(null) Network=(null)",
+            jobs::oversubscribe(job),
+            request.exclusiveness(),
+            u8::from(request.contiguous)
         ),
         format!("Command={}", jobs::command(job)),
         format!("SubmitLine={}", spec.submit_line),
         format!("WorkDir={}", spec.work_dir),
     ]);
-    let remarks = [("SystemComment", jobs::system_comment(job)), ("Comment", &spec.comment), ("WCKey", &spec.wckey)];
+    let remarks = [
+        ("AdminComment", &*spec.admin_comment),
+        ("Extra", &spec.extra),
+        ("SystemComment", jobs::system_comment(job)),
+        ("Comment", &spec.comment),
+        ("WCKey", &spec.wckey),
+    ];
     lines.extend(remarks.iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| format!("{key}={text}")));
     if spec.batch.is_some() {
         lines.extend([
@@ -112,20 +134,30 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
         ]);
     }
     lines.extend(spec.cpus_per_task_given.then(|| format!("TresPerTask=cpu={}", chunk.cpus_per_copy())));
+    lines.extend(spec.mail.iter().map(|mail| {
+        format!(
+            "MailUser={} MailType={}",
+            if mail.address.is_empty() { &*owner.user } else { &mail.address },
+            jobs::mail_types(mail)
+        )
+    }));
+    lines.extend(spec.recurrence.iter().map(|recurrence| format!("CronJob=Yes CrontabSpec=\"{}\"", recurrence.text)));
+    lines.extend(with_details.then(|| format!("SLUID={}", sluid(job.id, job.attempt))));
     lines
 }
 
 pub fn step(row: &StepRow, style: &Style) -> Vec<String> {
     let StepRow { job, step } = row;
     let (resources, limit) = (request::total(&step.shares), duration::limit(step.spec.time_limit, duration::long));
-    let distribution = match step.spec.distribution {
-        Distribution::Block => "Block",
-        Distribution::Plane(1) => "Cyclic",
-        Distribution::Plane(_) => "Plane",
-    };
+    let distribution = row.distribution();
     vec![
         format!("StepId={} UserId={} StartTime={} TimeLimit={limit}", row.id(), job.uid(), style.time(step.started)),
-        format!("State=RUNNING Partition={} NodeList={}", job.partition_list(), request::node_list(&step.shares)),
+        format!(
+            "State={} Partition={} NodeList={}",
+            row.state(),
+            job.partition_list(),
+            request::node_list(&step.shares)
+        ),
         format!(
             "Nodes={} CPUs={} Tasks={} Name={} Network=(null)",
             step.shares.len(),
@@ -141,7 +173,7 @@ pub fn step(row: &StepRow, style: &Style) -> Vec<String> {
 }
 
 pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> Vec<String> {
-    let NodeView { config, status, allocated, load } = node;
+    let NodeView { config, status, allocated, load, .. } = node;
     let (Resources { cpus, memory_mb, .. }, machine) =
         (&config.resources, status.inventory.clone().unwrap_or_default());
     let (cpu_load, free_memory) = load
@@ -179,47 +211,74 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
     let signature =
         status.drain.as_ref().map(|drain| format!(" [{}@{}]", drain.user, style.time(drain.since))).unwrap_or_default();
     lines.extend(nodes::reason(node).map(|reason| format!("Reason={reason}{signature}")));
+    lines.extend(
+        status
+            .drain
+            .as_ref()
+            .and_then(|drain| drain.until)
+            .map(|until| format!("ResumeAfterTime={}", style.time(until))),
+    );
+    let remarks = [("Comment", &config.comment), ("Extra", &config.extra)];
+    lines.extend(remarks.iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| format!("{key}={text}")));
     lines
 }
 
 pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style) -> Vec<String> {
-    let members: HashSet<_> = partition.nodes.iter().collect();
-    let total: Resources =
-        nodes.iter().filter(|node| members.contains(&node.config.name)).map(|node| &node.config.resources).sum();
-    let limit = |limit| duration::limit(limit, duration::long);
-    let memory = match partition.default_memory {
-        Some(Memory::PerCpu(amount)) => format!("DefMemPerCPU={amount}"),
-        Some(Memory::PerNode(amount)) => format!("DefMemPerNode={amount}"),
-        None => "DefMemPerNode=UNLIMITED".into(),
+    let (total, access, count) = (nodes::total(partition, nodes), &partition.access, partition.nodes.len());
+    let (limit, yes) = (|limit| duration::limit(limit, duration::long), |holds| if holds { "YES" } else { "NO" });
+    let most = |most: Option<u32>| most.map_or("UNLIMITED".into(), |most| most.to_string());
+    let memory = |key, memory| match memory {
+        Some(Memory::PerCpu(amount)) => format!("{key}MemPerCPU={amount}"),
+        Some(Memory::PerNode(amount)) => format!("{key}MemPerNode={amount}"),
+        None => format!("{key}MemPerNode=UNLIMITED"),
     };
-    let max_nodes = partition.max_nodes.map_or("UNLIMITED".into(), |most| most.to_string());
+    let admitted = |what, allowed: &[Name], denied: &[Name]| match allowed.is_empty() && !denied.is_empty() {
+        true => format!("Deny{what}={}", denied.join(",")),
+        false => format!("Allow{what}={}", nodes::listed(allowed, "ALL")),
+    };
+    let (accounts, qos) = (
+        admitted("Accounts", &access.accounts, &access.denied_accounts),
+        admitted("Qos", &access.qos, &access.denied_qos),
+    );
+    let alternate = partition.alternate.as_ref().map(|name| format!(" Alternate={name}")).unwrap_or_default();
+    let overtime =
+        partition.overtime.map_or("NONE".into(), |more| duration::limit(more, |seconds| (seconds / 60).to_string()));
     vec![
         format!("PartitionName={}", partition.name),
-        format!("AllowGroups={} AllowAccounts=ALL AllowQos=ALL", nodes::groups(partition, "ALL")),
-        format!("AllocNodes=ALL Default={} QoS=N/A", if partition.is_default { "YES" } else { "NO" }),
+        format!("AllowGroups={} {accounts} {qos}", nodes::listed(&access.groups, "ALL")),
         format!(
-            "DefaultTime={} DisableRootJobs=NO Exclusive=NO GraceTime=0 Hidden=NO",
-            partition.default_time.map_or("NONE".into(), limit)
+            "AllocNodes={}{alternate} Default={} QoS=N/A",
+            nodes::listed(&access.hosts, "ALL"),
+            yes(partition.is_default)
         ),
         format!(
-            "MaxNodes={max_nodes} MaxTime={} MinNodes={} LLN=NO MaxCPUsPerNode=UNLIMITED MaxCPUsPerSocket=UNLIMITED",
+            "DefaultTime={} DisableRootJobs={} Exclusive={} GraceTime=0 Hidden={}",
+            partition.default_time.map_or("NONE".into(), limit),
+            yes(access.no_root_jobs),
+            nodes::exclusiveness(partition),
+            yes(partition.is_hidden)
+        ),
+        format!(
+            "MaxNodes={} MaxTime={} MinNodes={} LLN=NO MaxCPUsPerNode={} MaxCPUsPerSocket=UNLIMITED",
+            most(partition.max_nodes),
             limit(partition.max_time),
-            partition.min_nodes
+            partition.min_nodes,
+            most(partition.max_cpus_per_node)
         ),
         format!("Nodes={}", or_null(&hostlist::sorted(&partition.nodes))),
         format!(
-            "PriorityJobFactor=1 PriorityTier=1 RootOnly={} ReqResv=NO OverSubscribe=NO",
-            if partition.access.root_only { "YES" } else { "NO" }
+            "PriorityJobFactor=1 PriorityTier=1 RootOnly={} ReqResv=NO OverSubscribe={}",
+            yes(access.root_only),
+            partition.sharing
         ),
-        "OverTimeLimit=NONE PreemptMode=OFF".into(),
+        format!("OverTimeLimit={overtime} PreemptMode=OFF"),
         format!(
-            "State={} TotalCPUs={} TotalNodes={} SelectTypeParameters=NONE",
+            "State={} TotalCPUs={} TotalNodes={count} SelectTypeParameters=NONE",
             partition.state.name(),
-            total.cpus,
-            members.len()
+            total.cpus
         ),
         "JobDefaults=(null)".into(),
-        format!("{memory} MaxMemPerNode=UNLIMITED"),
-        format!("TRES={}", jobs::billed(&total, members.len() as u32, style)),
+        format!("{} {}", memory("Def", partition.default_memory), memory("Max", partition.max_memory)),
+        format!("TRES={}", jobs::billed(&total, count as u32, style)),
     ]
 }

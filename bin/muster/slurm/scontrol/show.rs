@@ -7,9 +7,11 @@ use itertools::Itertools;
 use muster::{failure::verbatim, locate, users};
 use muster_schemas::{
     SLURM_VERSION,
-    api::scheduler::{Filter, GetConfig, ListJobs, ListNodes, Nodes, Ping},
+    api::scheduler::{Filter, GetConfig, ListJobs, ListNodes, Listing, Nodes, Ping},
     config::keys::{KEYS, hint},
     ids::Selector,
+    job::JobState,
+    request,
     text::hostlist,
 };
 
@@ -19,19 +21,18 @@ use crate::slurm::{
     json, values,
 };
 
-const ENTITIES: &[&str] = &[
-    "jobs",
-    "jobid",
-    "nodes",
-    "nodename",
-    "partitions",
-    "partitionname",
-    "steps",
-    "config",
-    "hostnames",
-    "hostlist",
-    "hostlistsorted",
-    "reservations",
+const ENTITIES: &str = "jobs jobid nodes nodename partitions partitionname steps config hostnames hostlist hostlistsorted \
+    reservations federation topology burstbuffer";
+
+/// Hints that scripts look for, with what they are taken to be when unset.
+const SHOWN_HINTS: [(&str, &str); 7] = [
+    ("AccountingStorageHost", "localhost"),
+    ("AuthType", "auth/nats"),
+    ("InactiveLimit", "0 sec"),
+    ("MessageTimeout", "10 sec"),
+    ("SlurmctldPort", "0"),
+    ("SlurmdParameters", "(null)"),
+    ("TmpFS", "/tmp"),
 ];
 
 pub fn run(options: &Options, words: &[String]) -> Result<u8> {
@@ -41,27 +42,73 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
         .map_or((&**first, rest.first().map(|name| &**name)), |(entity, name)| (entity, Some(name)));
     anyhow::ensure!(rest.len() <= 1, "too many arguments for keyword:show");
     let style = Style::new(Units::Fitting);
-    let (records, if_none) = match keyword(entity, ENTITIES) {
-        Some("jobs" | "jobid") if let Some(notation) = options.notation => {
-            return json::print(notation, "jobs", list(name, false)?.0.jobs.0.iter().map(|job| json::job(job, &style)));
+    let (records, if_none): (Vec<Vec<String>>, _) = match (keyword(entity, ENTITIES), options.notation) {
+        (Some("jobs" | "jobid"), notation) => {
+            let Listing { cluster, jobs, .. } = list(name, false, options)?.0;
+            if let Some(notation) = notation {
+                return json::print(
+                    notation,
+                    &cluster,
+                    "jobs",
+                    jobs.0.iter().map(|job| json::job(job, &cluster, &style)),
+                );
+            }
+            (jobs.0.iter().map(|job| records::job(job, options.details, &style)).collect(), "No jobs in the system")
         }
-        Some("nodes" | "nodename") if let Some(notation) = options.notation => {
-            let cluster = named_nodes(name)?;
-            return json::print(
-                notation,
-                "nodes",
-                cluster.nodes.iter().map(|node| json::node(node, &cluster.partitions, &style)),
-            );
+        (Some("steps"), notation) => {
+            let (listing, selectors) = list(name, true, options)?;
+            let (cluster, rows) = (listing.cluster.clone(), StepRow::all_in(listing, &selectors));
+            match (notation, name) {
+                (Some(notation), _) => {
+                    return json::print(
+                        notation,
+                        &cluster,
+                        "steps",
+                        rows.iter().map(|row| json::step(row, &cluster, &style)),
+                    );
+                }
+                (_, Some(name)) if rows.is_empty() => return Err(not_found(format!("Job step {name}"))),
+                _ => (rows.iter().map(|row| records::step(row, &style)).collect(), "No steps in the system"),
+            }
         }
-        Some(other) if options.notation.is_some() => bail!("--json and --yaml are not supported for {other}"),
-        Some("jobs" | "jobid") => (jobs(name, options, &style)?, "No jobs in the system"),
-        Some("steps") => (steps(name, &style)?, "No steps in the system"),
-        Some("nodes" | "nodename") => (nodes(name, &style)?, "No nodes in the system"),
-        Some("partitions" | "partitionname") => (partitions(name, &style)?, "No partitions in the system"),
-        Some("reservations") => (Vec::new(), "No reservations in the system"),
-        Some("config") => return print_lines(config(&style)?),
-        Some(form) => return print_lines(hosts(form, name)?),
-        None => return Err(verbatim(1, format!("invalid entity:{entity} for keyword:show"))),
+        (Some("nodes" | "nodename"), notation) => {
+            let Nodes { cluster, nodes, partitions } = named_nodes(name)?;
+            if let Some(notation) = notation {
+                return json::print(
+                    notation,
+                    &cluster,
+                    "nodes",
+                    nodes.iter().map(|node| json::node(node, &partitions, &style)),
+                );
+            }
+            (nodes.iter().map(|node| records::node(node, &partitions, &style)).collect(), "No nodes in the system")
+        }
+        (Some("partitions" | "partitionname"), notation) => {
+            let Nodes { cluster, nodes, mut partitions } =
+                locate::connect()?.call(&ListNodes { hide: !options.all && name.is_none() })?;
+            partitions.retain(|partition| name.is_none_or(|name| *name == *partition.name));
+            match (notation, name) {
+                (_, Some(name)) if partitions.is_empty() => return Err(not_found(format!("Partition {name}"))),
+                (Some(notation), _) => {
+                    return json::print(
+                        notation,
+                        &cluster,
+                        "partitions",
+                        partitions.iter().map(|one| json::partition(one, &nodes, &style)),
+                    );
+                }
+                _ => (
+                    partitions.iter().map(|one| records::partition(one, &nodes, &style)).collect(),
+                    "No partitions in the system",
+                ),
+            }
+        }
+        (Some(other), Some(_)) => bail!("--json and --yaml are not supported for {other}"),
+        (Some("reservations"), _) => (Vec::new(), "No reservations in the system"),
+        (Some("federation" | "topology" | "burstbuffer"), _) => return Ok(0),
+        (Some("config"), _) => return print_lines(config(&style)?),
+        (Some(form), _) => return print_lines(hosts(form, name)?),
+        (None, _) => return Err(verbatim(1, format!("invalid entity:{entity} for keyword:show"))),
     };
     if records.is_empty() {
         return print_lines((!options.quiet).then(|| if_none.to_owned()));
@@ -81,31 +128,32 @@ fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<u8> {
     Ok(out.flush().map(|()| 0)?)
 }
 
-fn list(name: Option<&str>, with_steps: bool) -> Result<(muster_schemas::api::scheduler::Listing, Vec<Selector>)> {
+fn list(name: Option<&str>, with_steps: bool, options: &Options) -> Result<(Listing, Vec<Selector>)> {
     let jobs = name.map(Selector::parse_list).transpose()?.unwrap_or_default();
-    let listing = locate::connect()?
-        .call(&ListJobs { filter: Filter { jobs: jobs.clone(), ..Filter::default() }, with_steps })?;
+    let filter = Filter { jobs: jobs.clone(), ..Filter::default() };
+    let listing = locate::connect()?.call(&ListJobs { filter, with_steps, with_hidden: options.all })?;
     if name.is_some() && listing.jobs.0.is_empty() {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }
     Ok((listing, jobs))
 }
 
-fn jobs(name: Option<&str>, options: &Options, style: &Style) -> Result<Vec<Vec<String>>> {
-    Ok(list(name, false)?.0.jobs.0.iter().map(|job| records::job(job, options.details, style)).collect())
-}
-
-fn steps(name: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
-    let (listing, selectors) = list(name, true)?;
-    let rows = StepRow::all_in(listing, &selectors);
-    match name {
-        Some(name) if rows.is_empty() => Err(not_found(format!("Job step {name}"))),
-        _ => Ok(rows.iter().map(|row| records::step(row, style)).collect()),
-    }
+pub fn completing() -> Result<u8> {
+    let (filter, style) =
+        (Filter { states: vec![JobState::Completing], ..Filter::default() }, Style::new(Units::Fitting));
+    let jobs = locate::connect()?.call(&ListJobs { filter, ..ListJobs::default() })?.jobs.0;
+    print_lines(jobs.iter().map(|job| {
+        format!(
+            "JobId={} EndTime={} Nodes(COMPLETING)={}",
+            job.id,
+            style.time_or(job.ended, "Unknown"),
+            request::node_list(&job.shares)
+        )
+    }))
 }
 
 fn named_nodes(names: Option<&str>) -> Result<Nodes> {
-    let mut cluster = locate::connect()?.call(&ListNodes {})?;
+    let mut cluster = locate::connect()?.call(&ListNodes::default())?;
     if let Some(names) = names {
         let by_name: std::collections::HashMap<_, _> =
             cluster.nodes.iter().map(|node| (&node.config.name, node)).collect();
@@ -114,21 +162,6 @@ fn named_nodes(names: Option<&str>) -> Result<Nodes> {
         cluster.nodes = hostlist::expand(names)?.into_iter().map(find).try_collect()?;
     }
     Ok(cluster)
-}
-
-fn nodes(names: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
-    let cluster = named_nodes(names)?;
-    Ok(cluster.nodes.iter().map(|node| records::node(node, &cluster.partitions, style)).collect())
-}
-
-fn partitions(name: Option<&str>, style: &Style) -> Result<Vec<Vec<String>>> {
-    let cluster = locate::connect()?.call(&ListNodes {})?;
-    let meant = cluster.partitions.iter().filter(|partition| name.is_none_or(|name| *name == *partition.name));
-    let records = meant.map(|partition| records::partition(partition, &cluster.nodes, style)).collect_vec();
-    match name {
-        Some(name) if records.is_empty() => Err(not_found(format!("Partition {name}"))),
-        _ => Ok(records),
-    }
 }
 
 fn hosts(form: &str, list: Option<&str>) -> Result<Vec<String>> {
@@ -156,9 +189,16 @@ fn config(style: &Style) -> Result<Vec<String>> {
         ("SlurmUser", administrator),
         ("StateSaveLocation", dir.0.join("state").display().to_string()),
     ];
+    let is_shared = config.nodes.len() > 1;
+    let facts = facts.into_iter().chain(is_shared.then(|| ("MULTIPLE_SLURMD", "yes".into()))).collect_vec();
     let settings = KEYS.iter().filter_map(|key| Some((key.name, key.show(&config.settings)?))).chain(facts.clone());
     let hints = config.settings.inert.iter().filter_map(|(name, value)| Some((hint(name)?, value.clone())));
-    let settings = settings.chain(hints.filter(|(name, _)| facts.iter().all(|(fact, _)| !fact.starts_with(name))));
+    let unset = SHOWN_HINTS
+        .iter()
+        .filter(|(name, _)| !config.settings.inert.contains_key(*name))
+        .map(|(name, value)| (*name, String::from(*value)));
+    let settings =
+        settings.chain(unset).chain(hints.filter(|(name, _)| facts.iter().all(|(fact, _)| !fact.starts_with(name))));
     let lines =
         settings.sorted_by_key(|(name, _)| name.to_lowercase()).map(|(name, value)| format!("{name:<23} = {value}"));
     let (gathering, general): (Vec<_>, Vec<_>) = lines.partition(|line| line.starts_with("ProfileHDF5"));

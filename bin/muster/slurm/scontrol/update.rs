@@ -1,71 +1,71 @@
 //! `scontrol update`, `create` and `delete`.
 
+use std::{io::Write, os::unix::fs::OpenOptionsExt};
+
 use anyhow::{Context, Result, bail, ensure};
-use muster::{failure::verbatim, locate, options::items};
+use itertools::Itertools;
+use muster::{failure::verbatim, locate, options::items, users};
 use muster_schemas::{
     api::{
         Call,
-        scheduler::{Action, Alter, Control, DrainNodes, Filter, JobUpdate},
+        scheduler::{Action, Alter, AwaitJob, Control, DrainNodes, Filter, JobUpdate, Until},
     },
     config::{Alteration, Memory},
-    ids::{Name, Selector},
+    environment::Variables,
+    ids::{JobId, Name, Selector},
+    node::Outage,
     text::{duration, hostlist, size, timestamp::Lean},
 };
 
 use super::keyword;
-use crate::slurm::{submit::grammar, values};
+use crate::slurm::{
+    submit::grammar::{self, count, yes_or_no},
+    values,
+};
 
 type Settings = Vec<(String, String)>;
 
-const JOB_KEYS: &[&str] = &[
-    "name",
-    "jobname",
-    "comment",
-    "timelimit",
-    "arraytaskthrottle",
-    "requeue",
-    "account",
-    "partition",
-    "nice",
-    "starttime",
-    "eligibletime",
-    "dependency",
-    "numnodes",
-    "numtasks",
-    "cpuspertask",
-    "minmemorynode",
-    "minmemorycpu",
-    "features",
-    "reqnodelist",
-    "excnodelist",
-];
+/// Where several begin with what was typed, the first is meant.
+pub(in crate::slurm) const JOB_KEYS: &str = "JobName Comment TimeLimit Account AdminComment ArrayTaskThrottle Contiguous \
+    CPUsPerTask Deadline Dependency EligibleTime EndTime ExcNodeList Extra Features MailType MailUser MinCPUsNode \
+    MinMemoryNode MinMemoryCPU MinTmpDiskNode Nice NodeList NumNodes NumCPUs NumTasks OverSubscribe Partition Prefer Priority \
+    Requeue ReqCores ReqNodeList ReqNodes ReqProcs ReqSockets ReqThreads StartTime StdErr StdIn StdOut TasksPerNode TimeMin \
+    WCKey WorkDir Name UserId";
 
 pub fn run(verb: &str, words: &[String]) -> Result<u8> {
     let (mut settings, mut words) = (Settings::new(), words.iter());
     // `job 7` stands for `JobId=7`.
     while let Some(word) = words.next() {
-        let (key, value) = word
-            .split_once('=')
-            .or_else(|| Some((word, words.next()?)))
-            .with_context(|| format!("Invalid input: {word}"))?;
+        let pair = word.split_once('=').or_else(|| Some((word, words.next()?)));
+        let (key, value) = pair.with_context(|| format!("Invalid input: {word}"))?;
         settings.push((key.into(), value.into()));
     }
     // A job's `Partition=` and a partition's `Nodes=` are settings, not what is meant.
-    let find =
-        |entity: &'static str| Some((entity, settings.iter().position(|(key, _)| keyword(key, &[entity]).is_some())?));
-    let (entity, place) = ["jobid", "partitionname", "nodename"]
-        .into_iter()
-        .find_map(find)
-        .context("give JobId=, PartitionName= or NodeName=")?;
+    let find = |entity| Some((entity, settings.iter().position(|(key, _)| keyword(key, entity).is_some())?));
+    let found = ["JobId", "StepId", "JobName", "PartitionName", "NodeName"].into_iter().find_map(find);
+    let (entity, place) =
+        found.context("No valid entity in update command: give JobId=, StepId=, PartitionName= or NodeName=")?;
     let (_, name) = settings.remove(place);
     ensure!(verb != "update" || !settings.is_empty(), "No changes specified");
     match (verb, entity) {
-        ("update", "jobid") => update_job(&name, settings),
-        ("update", "nodename") => update_nodes(&name, settings),
+        ("update", "JobName") => {
+            update_jobs(Filter { names: vec![name], users: vec![users::me()], ..Filter::default() }, settings)
+        }
+        ("update", "JobId" | "StepId") => {
+            let jobs = Selector::parse_list(&name)?;
+            ensure!(!jobs.is_empty(), "No job ID specified");
+            ensure!(
+                jobs.iter().all(|job| job.step.is_some() == (entity == "StepId")),
+                "JobId= takes jobs, and StepId= steps"
+            );
+            update_jobs(Filter { jobs, ..Filter::default() }, settings)
+        }
+        ("update", "NodeName") => update_nodes(&name, settings),
         ("update", _) => send(&Alter(Alteration::UpdatePartition(name.into(), settings))),
-        ("create", "partitionname") => send(&Alter(Alteration::CreatePartition(name.into(), settings))),
-        ("delete", "partitionname") => send(&Alter(Alteration::DeletePartition(name.into()))),
-        _ => bail!("only partitions can be created and deleted"),
+        ("create", "PartitionName") => send(&Alter(Alteration::CreatePartition(name.into(), settings))),
+        ("delete", "PartitionName") => send(&Alter(Alteration::DeletePartition(name.into()))),
+        (_, "NodeName") => bail!("nodes come and go by slurm.conf: edit it, and run `scontrol reconfigure`"),
+        _ => bail!("jobs and steps cannot be created or deleted here"),
     }
 }
 
@@ -73,72 +73,143 @@ fn send(call: &impl Call) -> Result<u8> {
     locate::connect()?.call(call).map(|_| 0).map_err(|problem| verbatim(1, format!("slurm_update error: {problem}")))
 }
 
-fn set_job(update: &mut JobUpdate, key: &str, value: &str) -> Result<()> {
+fn set_job(update: &mut JobUpdate, filter: &mut Filter, key: &str, value: &str) -> Result<()> {
     let pending = &mut update.while_pending;
-    let signed =
-        |sign: i64, span: &str| anyhow::Ok(Some(sign * duration::parse_seconds(span)?.next_multiple_of(60) as i64));
+    let signed = |sign: i64| {
+        let seconds = duration::parse_seconds(value.trim_start_matches(['+', '-']))?;
+        anyhow::Ok(Some(sign * seconds.next_multiple_of(60).min(i64::MAX as u64) as i64))
+    };
+    let (text, time) = (Some(value.to_owned()), || values::time(value, Lean::Future).map(Some));
     match keyword(key.trim_end_matches(['+', '-']), JOB_KEYS).context("Update of this parameter is not supported")? {
-        "name" | "jobname" => update.name = Some(value.into()),
-        "comment" => update.comment = Some(value.into()),
-        "timelimit" if key.ends_with('+') || value.starts_with('+') => {
-            update.more_time = signed(1, value.trim_start_matches('+'))?
+        "TimeLimit" if key.ends_with('+') || value.starts_with('+') => update.more_time = signed(1)?,
+        "TimeLimit" if key.ends_with('-') || (value.starts_with('-') && value != "-1") => {
+            update.more_time = signed(-1)?
         }
-        "timelimit" if key.ends_with('-') || value.starts_with('-') => {
-            update.more_time = signed(-1, value.trim_start_matches('-'))?
-        }
-        "timelimit" => update.time_limit = Some(duration::parse_limit(value)?),
+        "TimeLimit" => update.time_limit = Some(duration::parse_limit(value)?),
         _ if key.ends_with(['+', '-']) => bail!("only TimeLimit can be added to"),
-        "arraytaskthrottle" => update.throttle = Some(value.parse()?),
-        "requeue" => update.requeue = Some(grammar::yes_or_no(value)?),
-        "account" => pending.account = Some(value.to_lowercase()),
-        "partition" => pending.partitions = Some(items(value).map(Name::from).collect()),
-        "nice" => pending.nice = Some(value.parse()?),
-        "starttime" | "eligibletime" => pending.begin = Some(values::time(value, Lean::Future)?),
-        "dependency" => pending.dependency = Some(value.parse()?),
-        "numnodes" => pending.nodes = Some(grammar::node_range(value)?),
-        "numtasks" => pending.tasks = Some(grammar::count(value)?),
-        "cpuspertask" => pending.cpus_per_task = Some(grammar::count(value)?),
-        "minmemorynode" => pending.memory = Some(Memory::PerNode(size::parse_megabytes(value)?)),
-        "minmemorycpu" => pending.memory = Some(Memory::PerCpu(size::parse_megabytes(value)?)),
-        "features" => pending.labels = Some(if value.is_empty() { Vec::new() } else { grammar::constraint(value)? }),
-        "reqnodelist" => pending.required = Some(hostlist::expand(value)?),
+        "Name" | "JobName" => update.name = text,
+        "Comment" => update.comment = text,
+        "AdminComment" => update.admin_comment = text,
+        "Extra" => update.extra = text,
+        "WCKey" => update.wckey = text,
+        "MailUser" => update.mail_address = text,
+        "MailType" => grammar::mail_types(update.mail_occasions.insert(Default::default()), value)?,
+        "EndTime" => update.end_time = time()?,
+        "ArrayTaskThrottle" => update.throttle = Some(value.parse()?),
+        "Requeue" => update.requeue = Some(yes_or_no(value)?),
+        "Priority" => update.priority = Some(value.parse()?),
+        "NumNodes" | "ReqNodes" => update.nodes = Some(grammar::node_range(value)?),
+        "NodeList" => update.kept_nodes = Some(hostlist::expand(value)?),
+        "UserId" => filter.users = vec![users::find(value)?],
+        "Account" => pending.account = Some(value.to_lowercase()),
+        "Partition" => pending.partitions = Some(items(value).map(Name::from).collect()),
+        "Nice" => pending.nice = Some(if value.is_empty() { 100 } else { value.parse()? }),
+        "StartTime" | "EligibleTime" => pending.begin = time()?,
+        "Deadline" => pending.deadline = time()?,
+        "TimeMin" => pending.min_time = Some(duration::parse_limit(value)?),
+        "Dependency" => pending.dependency = Some(value.parse()?),
+        "WorkDir" => pending.work_dir = Some(std::path::absolute(value)?.to_string_lossy().into()),
+        "StdIn" => pending.files[0] = text,
+        "StdOut" => pending.files[1] = text,
+        "StdErr" => pending.files[2] = text,
+        "NumTasks" | "NumCPUs" | "ReqProcs" => pending.tasks = Some(count(value)?),
+        "TasksPerNode" => pending.tasks_per_node = Some(count(value)?),
+        "CPUsPerTask" => pending.cpus_per_task = Some(count(value)?),
+        "MinCPUsNode" => pending.shape.cpus = count(value)?,
+        "ReqSockets" => pending.shape.sockets = count(value)?,
+        "ReqCores" => pending.shape.cores_per_socket = count(value)?,
+        "ReqThreads" => pending.shape.threads_per_core = count(value)?,
+        "MinTmpDiskNode" => pending.shape.tmp_mb = size::parse_megabytes(value)?,
+        "MinMemoryNode" => pending.memory = Some(Memory::PerNode(size::parse_megabytes(value)?)),
+        "MinMemoryCPU" => pending.memory = Some(Memory::PerCpu(size::parse_megabytes(value)?)),
+        "Contiguous" => pending.contiguous = Some(yes_or_no(value)?),
+        "OverSubscribe" => pending.oversubscribe = Some(yes_or_no(value)?),
+        "Features" => pending.constraint = Some(value.parse()?),
+        "Prefer" => pending.preferred = Some(value.parse()?),
+        "ReqNodeList" => pending.required = Some(hostlist::expand(value)?),
         _ => pending.excluded = Some(hostlist::expand(value)?),
     }
     Ok(())
 }
 
-fn update_job(ids: &str, settings: Settings) -> Result<u8> {
+fn update_jobs(mut filter: Filter, settings: Settings) -> Result<u8> {
     let mut update = JobUpdate::default();
-    settings
+    for (key, value) in &settings {
+        set_job(&mut update, &mut filter, key, value).with_context(|| format!("{key}={value}"))?;
+    }
+    let resized = filter
+        .jobs
         .iter()
-        .try_for_each(|(key, value)| set_job(&mut update, key, value).with_context(|| format!("{key}={value}")))?;
-    let jobs = Selector::parse_list(ids)?;
-    ensure!(!jobs.is_empty(), "No job ID specified");
-    super::control(Control { filter: Filter { jobs, ..Filter::default() }, action: Action::Update(update.into()) })
+        .exactly_one()
+        .ok()
+        .map(|id| id.job)
+        .filter(|_| update.nodes.is_some() || update.kept_nodes.is_some());
+    let code = super::control(Control { filter, action: Action::Update(update.into()) })?;
+    resized.filter(|_| code == 0).map_or(Ok(()), write_resize_scripts).map(|()| code)
+}
+
+/// For the script of a running job that has shrunk, whose variables are out of date.
+fn write_resize_scripts(id: JobId) -> Result<()> {
+    let awaited = locate::connect()?.call(&AwaitJob { job: id, until: Until::Now })?;
+    if awaited.job.0.started.is_none() {
+        return Ok(());
+    }
+    let mut variables = Variables::of_job(&awaited.job.0, &[], &awaited.cluster, &locate::cluster()).0;
+    variables.retain(|(name, _)| name.contains("NODE") && !name.contains("MEM"));
+    for (shell, set, join, unset) in [("sh", "export", "=", "unset"), ("csh", "setenv", " ", "unsetenv")] {
+        let (path, mut file) = (format!("slurm_job_{id}_resize.{shell}"), std::fs::File::options());
+        let mut file = file
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o700)
+            .open(&path)
+            .with_context(|| format!("cannot write {path}"))?;
+        variables.iter().try_for_each(|(name, value)| writeln!(file, "{set} {name}{join}\"{value}\""))?;
+        ["SLURM_NPROCS", "SLURM_NTASKS", "SLURM_TASKS_PER_NODE"]
+            .iter()
+            .try_for_each(|name| writeln!(file, "{unset} {name}"))?;
+    }
+    let mut out = std::io::stdout();
+    writeln!(
+        out,
+        "To reset Slurm environment variables, execute\n  For bash or sh shells:  . ./slurm_job_{id}_resize.sh"
+    )?;
+    Ok(writeln!(out, "  For csh shells:         source ./slurm_job_{id}_resize.csh")?)
 }
 
 fn update_nodes(names: &str, settings: Settings) -> Result<u8> {
-    let (nodes, mut state, mut reason, mut labels, mut weight) = (hostlist::expand(names)?, None, None, None, None);
+    let (mut state, mut reason, mut resume_after_seconds, mut described) = (None, None, None, Settings::new());
     for (key, value) in settings {
-        let named = keyword(&value, &["drain", "down", "resume", "undrain", "idle"]);
-        match keyword(&key, &["state", "reason", "weight", "features", "availablefeatures"]) {
-            Some("state") if named.is_some() => state = named,
-            Some("reason") => reason = Some(value).filter(|reason| !reason.is_empty()),
-            Some("weight") => weight = Some(value.parse().with_context(|| format!("{key}={value}"))?),
-            Some("features" | "availablefeatures") => labels = Some(items(&value).map(Name::from).collect()),
-            _ => bail!("Update of this parameter is not supported: {key}={value}"),
+        match keyword(&key, "State Reason ResumeAfter Weight Features AvailableFeatures Comment Extra") {
+            Some("State") if let Some(named) = keyword(&value, "drain down fail failing resume undrain idle") => {
+                state = Some(named)
+            }
+            Some("Reason") => reason = Some(value).filter(|reason| !reason.is_empty()),
+            Some("ResumeAfter") => {
+                resume_after_seconds = Some(value.parse::<i32>().with_context(|| format!("{key}={value}"))?)
+            }
+            None | Some("State") => bail!("Update of this parameter is not supported: {key}={value}"),
+            Some(key) => described.push((key.into(), value)),
         }
     }
-    let takes_out = matches!(state, Some("drain" | "down"));
+    let kind = state.and_then(|state| match state {
+        "drain" => Some(Outage::Drain),
+        "down" => Some(Outage::Down),
+        _ => state.starts_with("fail").then_some(Outage::Fail),
+    });
     ensure!(
-        !takes_out || reason.is_some(),
+        kind.is_none() || reason.is_some(),
         "You must specify a reason when DOWNING or DRAINING a node. Request denied"
     );
-    ensure!(state.is_some() || reason.is_none(), "give State=DRAIN or State=DOWN with the reason");
-    if labels.is_some() || weight.is_some() {
-        send(&Alter(Alteration::UpdateNodes { nodes: nodes.clone(), labels, weight }))?;
+    ensure!(
+        state.is_some() || (reason.is_none() && resume_after_seconds.is_none()),
+        "give State=DRAIN or State=DOWN as well"
+    );
+    let nodes = hostlist::expand(names)?;
+    if !described.is_empty() {
+        send(&Alter(Alteration::UpdateNodes(nodes.clone(), described)))?;
     }
-    state.map_or(Ok(0), |state| {
-        send(&DrainNodes { nodes, reason: reason.filter(|_| takes_out), is_down: state == "down" })
-    })
+    let resume_after_seconds = resume_after_seconds.and_then(|seconds| seconds.try_into().ok());
+    state.map_or(Ok(0), |_| send(&DrainNodes { nodes, outage: kind.zip(reason), resume_after_seconds }))
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use muster::say;
-use muster_schemas::{job::Exit, step::Step, text::IndexSet};
+use muster_schemas::{ids::StepKey, job::Exit, request::Share, text::IndexSet};
 
 use crate::slurm::signals;
 
@@ -20,13 +20,14 @@ pub struct Exits {
     due: Option<Instant>,
     counts: HashMap<usize, u32>,
     worst: Exit,
+    pub is_silent: bool,
 }
 
 impl Exits {
     pub fn note(&mut self, node: usize, rank: u32, exit: Exit) {
         self.worst = self.worst.max(exit);
         *self.counts.entry(node).or_default() += 1;
-        if !exit.is_success() {
+        if !exit.is_success() && !self.is_silent {
             self.unreported.entry((node, exit)).or_default().insert(rank);
             self.due.get_or_insert(Instant::now() + GATHERING);
         }
@@ -52,7 +53,7 @@ impl Exits {
         self.due
     }
 
-    pub fn report(&mut self, step: &Step) {
+    pub fn report(&mut self, parts: &[(StepKey, &Share)]) {
         self.due = None;
         for ((node, exit), ranks) in std::mem::take(&mut self.unreported) {
             let how = match exit {
@@ -61,7 +62,7 @@ impl Exits {
                 Exit { signal, .. } => signals::describe(signal.into()),
             };
             let noun = if ranks.len() == 1 { "task" } else { "tasks" };
-            say!("srun: error: {}: {noun} {}: {how}", step.shares[node].node, ranks.into_iter().collect::<IndexSet>());
+            say!("srun: error: {}: {noun} {}: {how}", parts[node].1.node, ranks.into_iter().collect::<IndexSet>());
         }
     }
 }

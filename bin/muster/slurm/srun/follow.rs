@@ -1,7 +1,7 @@
 //! Reads each node's output and exits until the step has ended.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
     time::{Duration, Instant},
 };
 
@@ -12,15 +12,16 @@ use muster_schemas::{
     api::{
         Refusal,
         node::{Output, ReadOutput},
-        scheduler::{Action, AwaitStep, Control, SignalTarget},
+        scheduler::{Action, AwaitStep, SignalTarget},
     },
+    ids::StepKey,
     job::{Exit, JobState},
+    request::Share,
     step::Step,
 };
 use nix::libc::SIGTERM;
 
 use super::{exits::Exits, output::Printer};
-use crate::slurm::submit::Options;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -30,7 +31,7 @@ const FAILURE_GRACE: Duration = Duration::from_secs(5);
 enum Awaiting {
     /// From the node at this place in the step.
     Output(usize),
-    End,
+    End(StepKey),
 }
 
 struct Reading {
@@ -41,45 +42,57 @@ struct Reading {
     is_done: bool,
 }
 
+#[derive(Default)]
+pub struct Conduct {
+    pub quiet: bool,
+    pub hides_exits: bool,
+    pub kill_on_bad_exit: bool,
+    pub kill_on_oom: bool,
+    /// How long the other tasks get after the first has exited.
+    pub straggler_seconds: Option<u64>,
+}
+
 struct Follower<'a> {
     client: &'a mut Client,
-    options: &'a Options,
-    step: &'a Step,
+    conduct: Conduct,
+    steps: &'a [Step],
+    /// Those of every step, with `nodes` beside them.
+    parts: Vec<(StepKey, &'a Share)>,
     printer: Printer,
     exits: Exits,
     tickets: HashMap<Ticket, Awaiting>,
     nodes: Vec<Reading>,
     unfinished: usize,
-    has_asked_for_end: bool,
-    /// The scheduler has said that the step is over.
-    has_ended: bool,
+    /// For each step whose end has been asked for, whether the scheduler has said that it is over.
+    ends: HashMap<StepKey, bool>,
     is_stopping: bool,
     /// When to kill the tasks that are left.
     cut_off: Option<Instant>,
 }
 
 /// Returns the worst exit among the tasks.
-pub fn until_ended(client: &mut Client, options: &Options, step: &Step, printer: Printer) -> Result<Exit> {
-    let nodes =
-        step.shares.iter().map(|_| Reading { piece: 0, retry: None, pause: FIRST_PAUSE, is_done: false }).collect();
-    let (exits, unfinished, tickets) = (Exits::default(), step.shares.len(), HashMap::new());
+pub fn until_ended(client: &mut Client, conduct: Conduct, steps: &[Step], printer: Printer) -> Result<Exit> {
+    let parts: Vec<_> = steps.iter().flat_map(|step| step.shares.iter().map(|share| (step.key, share))).collect();
+    let nodes = parts.iter().map(|_| Reading { piece: 0, retry: None, pause: FIRST_PAUSE, is_done: false }).collect();
+    let (mut exits, unfinished, tickets) = (Exits::default(), parts.len(), HashMap::new());
+    exits.is_silent = conduct.hides_exits;
     let mut follower = Follower {
         client,
-        options,
-        step,
+        conduct,
+        steps,
+        parts,
         printer,
         exits,
         tickets,
         nodes,
         unfinished,
-        has_asked_for_end: false,
-        has_ended: false,
+        ends: HashMap::new(),
         is_stopping: false,
         cut_off: None,
     };
     (0..unfinished).try_for_each(|place| follower.read(place))?;
     while follower.unfinished > 0 {
-        let retries = follower.nodes.iter().filter(|_| follower.has_asked_for_end).filter_map(|node| node.retry);
+        let retries = follower.nodes.iter().filter(|_| !follower.ends.is_empty()).filter_map(|node| node.retry);
         let wake = retries.chain(follower.cut_off).chain(follower.exits.report_due()).min();
         match follower.client.next_answer(wake)? {
             Some(answer) => follower.take(answer)?,
@@ -87,15 +100,15 @@ pub fn until_ended(client: &mut Client, options: &Options, step: &Step, printer:
         }
     }
     follower.printer.finish()?;
-    follower.exits.report(step);
+    follower.exits.report(&follower.parts);
     Ok(follower.exits.worst())
 }
 
 impl Follower<'_> {
     fn read(&mut self, place: usize) -> Result<()> {
         let call = ReadOutput {
-            node: self.step.shares[place].node.clone(),
-            key: self.step.key,
+            node: self.parts[place].1.node.clone(),
+            key: self.parts[place].0,
             piece: self.nodes[place].piece,
         };
         if self.nodes[place].is_done {
@@ -113,10 +126,10 @@ impl Follower<'_> {
                 Err(CallError::Refused(Refusal::UnknownStep)) => self.miss(place),
                 output => self.show(place, output?),
             },
-            Some(Awaiting::End) => {
-                self.has_ended = true;
+            Some(Awaiting::End(key)) => {
+                self.ends.insert(key, true);
                 if answer.decode::<AwaitStep>().is_ok_and(|step| step.outcome().state == JobState::NodeFail) {
-                    say!("srun: error: Node failure ended StepId={}", self.step.key);
+                    say!("srun: error: Node failure ended StepId={key}");
                 }
                 Ok(())
             }
@@ -127,15 +140,19 @@ impl Follower<'_> {
     /// The launch has not reached the node yet, or the node has lost it or was told not to start it.
     fn miss(&mut self, place: usize) -> Result<()> {
         let node = &mut self.nodes[place];
-        if self.has_ended {
+        if self.ends.get(&self.parts[place].0) == Some(&true) {
             (node.is_done, self.unfinished) = (true, self.unfinished - 1);
             self.exits.note_lost();
-            say!("srun: error: {}: the step ended without word from its tasks", self.step.shares[place].node);
+            say!("srun: error: {}: the step ended without word from its tasks", self.parts[place].1.node);
             return Ok(());
         }
         (node.retry, node.pause) = (Some(Instant::now() + node.pause), LONGEST_PAUSE.min(node.pause * 2));
-        if !std::mem::replace(&mut self.has_asked_for_end, true) {
-            self.tickets.insert(self.client.begin(&AwaitStep { key: self.step.key })?, Awaiting::End);
+        if let Entry::Vacant(end) = self.ends.entry(self.parts[place].0) {
+            end.insert(false);
+            self.tickets.insert(
+                self.client.begin(&AwaitStep { key: self.parts[place].0 })?,
+                Awaiting::End(self.parts[place].0),
+            );
         }
         Ok(())
     }
@@ -147,28 +164,30 @@ impl Follower<'_> {
         self.unfinished -= usize::from(output.last);
         self.read(place)?;
         self.printer.print(output.chunks)?;
-        if output.stopping && !std::mem::replace(&mut self.is_stopping, true) && !self.options.quiet {
+        if output.stopping && !std::mem::replace(&mut self.is_stopping, true) && !self.conduct.quiet {
             say!("srun: Job step aborted: Waiting for job step to finish.");
         }
         self.printer.notice(&output.notices)?;
         for (rank, exit) in output.exits {
             self.exits.note(place, rank, exit);
-            if let Some(seconds) = self.options.straggler_seconds.filter(|_| !self.is_stopping) {
+            if let Some(seconds) = self.conduct.straggler_seconds.filter(|_| !self.is_stopping) {
                 self.cut_off.get_or_insert(Instant::now() + Duration::from_secs(seconds));
             }
-            if self.options.kill_on_bad_exit && !exit.is_success() && !std::mem::replace(&mut self.is_stopping, true) {
-                self.exits.report(self.step);
-                say!("srun: Terminating StepId={}", self.step.key);
-                self.client.begin(&Control::of(
-                    self.step.key,
+            let is_fatal = (self.conduct.kill_on_bad_exit && !exit.is_success())
+                || (self.conduct.kill_on_oom && exit == Exit::OUT_OF_MEMORY);
+            if is_fatal && !std::mem::replace(&mut self.is_stopping, true) {
+                self.exits.report(&self.parts);
+                say!("srun: Terminating StepId={}", self.steps[0].key);
+                self.client.begin(&super::control(
+                    self.steps,
                     Action::Signal { signal: SIGTERM, target: SignalTarget::Steps },
                 ))?;
                 self.cut_off = Some(Instant::now() + FAILURE_GRACE);
             }
         }
         if output.last {
-            super::input::note_finished(&self.step.shares[place].node);
-            self.exits.expect(place, self.step.shares[place].tasks);
+            super::input::note_finished(self.parts[place].0, &self.parts[place].1.node);
+            self.exits.expect(place, self.parts[place].1.tasks);
         }
         Ok(())
     }
@@ -176,13 +195,13 @@ impl Follower<'_> {
     fn wake(&mut self) -> Result<()> {
         let now = Instant::now();
         if self.exits.report_due().is_some_and(|due| due <= now) {
-            self.exits.report(self.step);
+            self.exits.report(&self.parts);
         }
         if self.cut_off.take_if(|due| *due <= now).is_some() {
-            if let Some(seconds) = self.options.straggler_seconds {
-                say!("srun: First task exited {seconds}s ago\nsrun: Terminating StepId={}", self.step.key);
+            if let Some(seconds) = self.conduct.straggler_seconds {
+                say!("srun: First task exited {seconds}s ago\nsrun: Terminating StepId={}", self.steps[0].key);
             }
-            self.client.begin(&Control::of(self.step.key, Action::Cancel))?;
+            self.client.begin(&super::control(self.steps, Action::Cancel))?;
         }
         for place in 0..self.nodes.len() {
             if self.nodes[place].retry.take_if(|due| *due <= now).is_some() {

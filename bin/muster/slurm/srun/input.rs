@@ -26,19 +26,20 @@ pub fn is_null() -> bool {
     fstat(io::stdin()).is_ok_and(|facts| facts.st_rdev == makedev(1, 3))
 }
 
-/// The nodes whose tasks have all ended.
-static FINISHED: Mutex<Vec<Name>> = Mutex::new(Vec::new());
+type Part = (StepKey, Name);
 
-pub fn note_finished(node: &Name) {
-    FINISHED.lock().into_iter().for_each(|mut nodes| nodes.push(node.clone()));
+/// Those whose tasks have all ended.
+static FINISHED: Mutex<Vec<Part>> = Mutex::new(Vec::new());
+
+pub fn note_finished(key: StepKey, node: &Name) {
+    FINISHED.lock().into_iter().for_each(|mut parts| parts.push((key, node.clone())));
 }
 
-fn finished(node: &Name) -> bool {
-    FINISHED.lock().is_ok_and(|nodes| nodes.contains(node))
+fn finished(call: &WriteInput) -> bool {
+    FINISHED.lock().is_ok_and(|parts| parts.contains(&(call.key, call.node.clone())))
 }
 
-/// Starts a thread for it, which ends with the process.
-pub fn forward(step: &Step) {
+fn readers(step: &Step) -> impl Iterator<Item = Part> {
     let streams = &step.spec.streams;
     let reads = |ranks: &[u32]| match streams.input {
         _ if streams.terminal.is_some() => ranks.contains(&0),
@@ -46,24 +47,26 @@ pub fn forward(step: &Step) {
         Stream::ClientForTask(task) => ranks.contains(&task),
         Stream::Null | Stream::File(_) => false,
     };
-    let nodes: Vec<Name> = step
-        .shares
+    step.shares
         .iter()
         .zip(step.ranks())
-        .filter(|(_, ranks)| reads(ranks))
-        .map(|(share, _)| share.node.clone())
-        .collect();
-    if !nodes.is_empty() {
-        let key = step.key;
+        .filter(move |(_, ranks)| reads(ranks))
+        .map(|(share, _)| (step.key, share.node.clone()))
+}
+
+/// Starts a thread for it, which ends with the process.
+pub fn forward(steps: &[Step], source: impl Read + Send + 'static) {
+    let parts: Vec<Part> = steps.iter().flat_map(readers).collect();
+    if !parts.is_empty() {
         thread::spawn(move || {
-            pump(key, nodes).inspect_err(|problem| say!("srun: error: cannot forward standard input: {problem:#}"))
+            pump(parts, source).inspect_err(|problem| say!("srun: error: cannot forward standard input: {problem:#}"))
         });
     }
 }
 
-fn read_piece(buffer: &mut [u8]) -> Bytes {
+fn read_piece(source: &mut impl Read, buffer: &mut [u8]) -> Bytes {
     loop {
-        match io::stdin().read(buffer) {
+        match source.read(buffer) {
             Ok(count) => return Bytes::copy_from_slice(&buffer[..count]),
             // In the background a terminal gives EIO, until the job comes to the foreground.
             Err(error)
@@ -77,9 +80,9 @@ fn read_piece(buffer: &mut [u8]) -> Bytes {
     }
 }
 
-fn pump(key: StepKey, mut nodes: Vec<Name>) -> Result<()> {
+fn pump(mut nodes: Vec<Part>, mut source: impl Read) -> Result<()> {
     let mut buffer = vec![0; PIECE_BYTES];
-    let mut bytes = read_piece(&mut buffer);
+    let mut bytes = read_piece(&mut source, &mut buffer);
     // The step goes on through an outage of any length, and so must its input.
     let mut client = loop {
         match locate::connect() {
@@ -88,17 +91,17 @@ fn pump(key: StepKey, mut nodes: Vec<Name>) -> Result<()> {
         }
     };
     for piece in 0.. {
-        nodes = write_piece(&mut client, nodes, |node| WriteInput { node, key, piece, bytes: bytes.clone() })?;
+        nodes = write_piece(&mut client, nodes, |(key, node)| WriteInput { node, key, piece, bytes: bytes.clone() })?;
         if bytes.is_empty() || nodes.is_empty() {
             break;
         }
-        bytes = read_piece(&mut buffer);
+        bytes = read_piece(&mut source, &mut buffer);
     }
     Ok(())
 }
 
 /// Returns the nodes that still have the step.
-fn write_piece(client: &mut Client, nodes: Vec<Name>, call: impl Fn(Name) -> WriteInput) -> Result<Vec<Name>> {
+fn write_piece(client: &mut Client, nodes: Vec<Part>, call: impl Fn(Part) -> WriteInput) -> Result<Vec<Part>> {
     let mut waiting: HashMap<_, _> =
         nodes.into_iter().map(&call).map(|call| Ok((client.begin(&call)?, call))).collect::<Result<_>>()?;
     let (mut served, mut pause) = (Vec::new(), Duration::from_millis(1));
@@ -109,8 +112,8 @@ fn write_piece(client: &mut Client, nodes: Vec<Name>, call: impl Fn(Name) -> Wri
             continue;
         };
         match answer.decode::<WriteInput>() {
-            Ok(()) => served.push(call.node),
-            Err(CallError::Refused(Refusal::UnknownStep)) if finished(&call.node) => {}
+            Ok(()) => served.push((call.key, call.node)),
+            Err(CallError::Refused(Refusal::UnknownStep)) if finished(&call) => {}
             // Its launch may not have arrived, or its daemon may not have adopted it yet.
             Err(CallError::Refused(Refusal::UnknownStep)) => {
                 thread::sleep(pause);

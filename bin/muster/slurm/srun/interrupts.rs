@@ -25,11 +25,11 @@ use crate::slurm::submit::{Interrupt, Options};
 /// How long after ending its step `srun` goes on waiting for it, or for its own output to be read.
 const PATIENCE: Duration = Duration::from_secs(32);
 
-pub struct Watcher(Arc<OnceLock<Step>>);
+pub struct Watcher(Arc<OnceLock<Vec<Step>>>);
 
 impl Watcher {
-    pub fn aim_at(&self, step: &Step) {
-        self.0.get_or_init(|| step.clone());
+    pub fn aim_at(&self, steps: &[Step]) {
+        self.0.get_or_init(|| steps.into());
     }
 }
 
@@ -44,12 +44,13 @@ pub fn watch(options: &Options) -> Result<Watcher> {
     let handled: SigSet = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH].into_iter().collect();
     // With SIGTTIN blocked, reading the terminal in the background fails instead of stopping us.
     (handled | SIGTTIN).thread_block()?;
-    let step = Arc::new(OnceLock::new());
+    let (step, ignored) = (Arc::new(OnceLock::<Vec<Step>>::new()), options.ignored_signals.clone());
     let (target, mut handler) =
         (step.clone(), Handler { interrupt: options.interrupt, owns_job: options.job.is_none(), last_interrupt: None });
     thread::spawn(move || {
         while let Ok(signal) = handled.wait() {
             match target.get() {
+                _ if ignored.contains(&(signal as i32)) => {}
                 Some(step) => {
                     drop(handler.handle(signal, step).inspect_err(|problem| say!("srun: error: {problem:#}")))
                 }
@@ -68,14 +69,15 @@ fn give_up(signal: Signal) -> ! {
 }
 
 impl Handler {
-    fn handle(&mut self, signal: Signal, step: &Step) -> Result<()> {
+    fn handle(&mut self, signal: Signal, steps: &[Step]) -> Result<()> {
+        let step = &steps[0];
         let pass_on = |signal: Signal| Action::Signal { signal: signal as i32, target: SignalTarget::Steps };
         let control = match (signal, self.interrupt) {
             (SIGWINCH, _) => return resize(step),
             (SIGINT, Interrupt::AskTwice)
                 if self.last_interrupt.replace(Instant::now()).is_none_or(|last| last.elapsed().as_secs() >= 1) =>
             {
-                let tasks = match request::task_count(&step.shares) {
+                let tasks = match steps.iter().map(|step| request::task_count(&step.shares)).sum::<u32>() {
                     1 => "task 0".into(),
                     count => format!("tasks 0-{}", count - 1),
                 };
@@ -87,14 +89,14 @@ impl Handler {
                 if self.owns_job {
                     Control::of(step.key.job, pass_on(SIGKILL))
                 } else {
-                    Control::of(step.key, pass_on(SIGKILL))
+                    super::control(steps, pass_on(SIGKILL))
                 }
             }
             (SIGTERM | SIGHUP, _) => {
                 say!("srun: forcing job termination");
-                Control::of(step.key, Action::Cancel)
+                super::control(steps, Action::Cancel)
             }
-            _ => return Ok(locate::connect()?.call(&Control::of(step.key, pass_on(signal))).map(drop)?),
+            _ => return Ok(locate::connect()?.call(&super::control(steps, pass_on(signal))).map(drop)?),
         };
         thread::spawn(move || {
             thread::sleep(PATIENCE);

@@ -36,7 +36,8 @@ pub struct Printer {
 
 impl Printer {
     /// `job` is asked for only if a file name needs it.
-    pub fn open(options: &Options, step: &Step, job: impl FnOnce() -> Result<Job>) -> Result<Self> {
+    pub fn open(options: &Options, steps: &[Step], job: impl FnOnce() -> Result<Job>) -> Result<Self> {
+        let step = &steps[0];
         let shared = |name: &Option<String>| {
             name.clone()
                 .filter(|name| !name.eq_ignore_ascii_case("all") && super::stream(Some(name), false) == Stream::Client)
@@ -45,22 +46,34 @@ impl Printer {
         let job = output.as_ref().or(error.as_ref()).map(|_| job()).transpose()?;
         let open = |name: &String, job: &Job| {
             let path = Path::new(&step.spec.work_dir).join(pattern::expand(name, job.pattern_values(step.key.step)));
-            open_output(&path, !options.append)
+            open_output(&path, step.spec.streams.append != Some(true))
                 .with_context(|| format!("Could not open the output file {}", path.display()))
         };
-        let stdout = match output.as_ref().zip(job.as_ref()) {
-            Some((name, job)) => open(name, job)?,
-            None => io::stdout().as_fd().try_clone_to_owned()?.into(),
-        };
-        let stderr = match error.as_ref().zip(job.as_ref()) {
-            _ if output.is_some() && (options.error.is_none() || error == output) => stdout.try_clone()?,
-            Some((name, job)) => open(name, job)?,
-            None => io::stderr().as_fd().try_clone_to_owned()?.into(),
-        };
-        let (tasks, has_terminal) = (request::task_count(&step.shares), step.spec.streams.terminal.is_some());
-        let label = (options.label && !has_terminal).then(|| (tasks - 1).to_string().len());
-        let by_lines = label.is_some() || (tasks > 1 && !options.unbuffered && !has_terminal);
-        Ok(Self { sinks: [stdout, stderr], label, by_lines, partial: BTreeMap::new() })
+        let tasks = steps.iter().map(|step| request::task_count(&step.shares)).sum();
+        let has_terminal = step.spec.streams.terminal.is_some();
+        let mut printer = Self::plain(
+            (options.label && !has_terminal).then_some(tasks),
+            tasks > 1 && !options.unbuffered && !has_terminal,
+        )?;
+        if let Some((name, job)) = output.as_ref().zip(job.as_ref()) {
+            printer.sinks[0] = open(name, job)?;
+        }
+        match error.as_ref().zip(job.as_ref()) {
+            _ if output.is_some() && (options.error.is_none() || error == output) => {
+                printer.sinks[1] = printer.sinks[0].try_clone()?
+            }
+            Some((name, job)) => printer.sinks[1] = open(name, job)?,
+            None => {}
+        }
+        Ok(printer)
+    }
+
+    /// To this process's own streams, with labels if the number of tasks is given.
+    pub fn plain(labelled_tasks: Option<u32>, by_lines: bool) -> Result<Self> {
+        let sinks =
+            [io::stdout().as_fd().try_clone_to_owned()?.into(), io::stderr().as_fd().try_clone_to_owned()?.into()];
+        let label = labelled_tasks.map(|tasks| tasks.saturating_sub(1).to_string().len());
+        Ok(Self { sinks, label, by_lines: by_lines || label.is_some(), partial: BTreeMap::new() })
     }
 
     pub fn print(&mut self, chunks: Vec<OutputChunk>) -> io::Result<()> {

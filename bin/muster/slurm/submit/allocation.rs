@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use muster::{failure::verbatim, say};
+use muster::{
+    failure::{IMMEDIATE, verbatim},
+    say,
+};
 use muster_bus::client::{CallError, Client};
 use muster_schemas::{
     api::{
@@ -11,7 +14,7 @@ use muster_schemas::{
         scheduler::{Abandon, Action, AwaitJob, Awaited, Control, Release, Submit, Until},
     },
     ids::JobId,
-    job::{Exit, JobState},
+    job::{Exit, JobState, Stage},
 };
 
 use super::{Options, accepted};
@@ -19,7 +22,7 @@ use super::{Options, accepted};
 /// If this process dies, the gateway cancels the job.
 pub fn submit(client: &mut Client, command: &str, mut submit: Submit) -> Result<JobId> {
     // Nobody should wait at a terminal for what can never happen.
-    submit.spec.cancel_if_hopeless = true;
+    submit.spec.cancel_if_hopeless = Some(true);
     client.leave_will(Some(&Abandon { token: submit.token }));
     accepted(command, refusal_opening(command), client.call(&submit))
 }
@@ -47,13 +50,16 @@ pub fn await_start(client: &mut Client, command: &str, options: &Options, job: J
             Ok(Some(awaited)) => awaited,
             Ok(None) => {
                 client.wait(&Control::of(job, Action::Cancel))?;
-                bail!("{failed}: {}", Refusal::Busy);
+                return Err(verbatim(IMMEDIATE, format!("{command}: error: {failed}: {}", Refusal::Busy)));
             }
             Err(problem) => bail!("{failed}: {problem}"),
         };
         (awaited.job.0.state == JobState::Running).then(|| tell(&format!("job {job} has been allocated resources")));
     }
-    if awaited.job.0.state != JobState::Running {
+    if awaited.components.0.iter().chain([&awaited.job.0]).any(|job| job.stage != Stage::Work) {
+        awaited = client.wait(&AwaitJob { job, until: Until::Started })?;
+    }
+    if awaited.job.0.outcome.is_some() {
         let revoked = format!("{command}: Job allocation {job} has been revoked.");
         return Err(verbatim(
             1,

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
 use itertools::Itertools;
-use muster::{locate, options::items};
-use muster_schemas::{codec, environment::describes_a_job, step::Context};
+use muster::locate;
+use muster_schemas::{codec, environment::describes_a_job, step::Context, text::rlimits};
 use nix::{
     libc,
     sys::stat::{Mode, umask},
@@ -19,20 +19,7 @@ use nix::{
 
 use super::Options;
 
-const LIMITS: [(&str, u32); 10] = [
-    ("AS", libc::RLIMIT_AS),
-    ("CORE", libc::RLIMIT_CORE),
-    ("CPU", libc::RLIMIT_CPU),
-    ("DATA", libc::RLIMIT_DATA),
-    ("FSIZE", libc::RLIMIT_FSIZE),
-    ("MEMLOCK", libc::RLIMIT_MEMLOCK),
-    ("NOFILE", libc::RLIMIT_NOFILE),
-    ("NPROC", libc::RLIMIT_NPROC),
-    ("RSS", libc::RLIMIT_RSS),
-    ("STACK", libc::RLIMIT_STACK),
-];
-
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 enum Base {
     #[default]
     All,
@@ -40,7 +27,7 @@ enum Base {
     Nothing,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Export {
     base: Base,
     /// `NAME` or `NAME=value`.
@@ -68,7 +55,9 @@ impl Export {
     }
 
     pub fn add_file(&mut self, path: &str) -> Result<()> {
-        let bytes = muster_host::config::read_file(path.as_ref()).with_context(|| format!("cannot read {path}"))?;
+        let source =
+            muster_schemas::text::digits::<u16>(path).map_or(path.into(), |descriptor| format!("/dev/fd/{descriptor}"));
+        let bytes = muster_host::config::read_file(source.as_ref()).with_context(|| format!("cannot read {path}"))?;
         self.base = Base::Named;
         self.named.extend(String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from));
         Ok(())
@@ -80,6 +69,10 @@ impl Export {
         // The node would drop another job's; without them, equal environments are stored once.
         let is_kept = |name: &OsStr| (self.base == Base::All || is_slurms(name)) && !describes_a_job(name.as_bytes());
         let mut all: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| is_kept(name)).collect();
+        // The order of another job's ranks names that job's nodes.
+        if is_script && all.remove(OsStr::new("SLURM_ARBITRARY_NODELIST")).is_some() {
+            all.remove(OsStr::new("SLURM_DISTRIBUTION"));
+        }
         if is_script && (self.base == Base::Named || self.from_login) {
             login_variables(self.from_login)?
                 .into_iter()
@@ -95,17 +88,20 @@ impl Export {
     }
 }
 
-/// What `login` sets, and with `run_shell` what the user's profile adds to that.
-fn login_variables(run_shell: bool) -> Result<Vec<(OsString, OsString)>> {
+/// What `login` sets.
+pub fn login_basics(user: Option<&User>) -> Vec<(OsString, OsString)> {
     let path = format!("{}:/usr/local/bin:/usr/bin:/bin", locate::cluster().commands().display());
-    let mut all = vec![("PATH".into(), path.into())];
-    let Some(User { dir, shell, name, .. }) = User::from_uid(unistd::geteuid())? else { return Ok(all) };
-    let login =
-        [("HOME", dir.as_os_str()), ("SHELL", shell.as_os_str()), ("USER", name.as_ref()), ("LOGNAME", name.as_ref())];
-    all.extend(login.map(|(name, value)| (name.into(), value.into())));
-    if !run_shell {
-        return Ok(all);
-    }
+    let own = user.into_iter().flat_map(|User { dir, shell, name, .. }| {
+        [("HOME", dir.as_os_str()), ("SHELL", shell.as_os_str()), ("USER", name.as_ref()), ("LOGNAME", name.as_ref())]
+    });
+    own.chain([("PATH", path.as_ref())]).map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// That, and with `run_shell` what the user's profile adds to it.
+fn login_variables(run_shell: bool) -> Result<Vec<(OsString, OsString)>> {
+    let user = User::from_uid(unistd::geteuid())?;
+    let all = login_basics(user.as_ref());
+    let Some(User { shell, .. }) = user.filter(|_| run_shell) else { return Ok(all) };
     // The profile may print anything before the first NUL.
     let mut command = std::process::Command::new(&shell);
     let output = command.args(["-lc", "printf '\\0'; env -0"]).env_clear().envs(all).output();
@@ -121,24 +117,8 @@ fn login_variables(run_shell: bool) -> Result<Vec<(OsString, OsString)>> {
     Ok(entries.map(|(name, value)| (OsStr::from_bytes(name).into(), OsStr::from_bytes(value).into())).collect())
 }
 
-fn unquoted(value: &str) -> &str {
+pub fn unquoted(value: &str) -> &str {
     ['\'', '"'].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(value)
-}
-
-/// Nothing means all.
-pub fn parse_limits(list: &str) -> Result<Option<Vec<u32>>> {
-    let number = |name: String| {
-        LIMITS
-            .iter()
-            .find(|(known, _)| *known == name)
-            .map(|(_, number)| *number)
-            .with_context(|| format!("no limit is called {name}"))
-    };
-    match list.to_ascii_uppercase().as_str() {
-        "" | "ALL" => Ok(None),
-        "NONE" => Ok(Some(Vec::new())),
-        names => items(names).map(number).try_collect().map(Some),
-    }
 }
 
 fn soft_limit(resource: u32) -> Option<(u32, u64)> {
@@ -147,19 +127,22 @@ fn soft_limit(resource: u32) -> Option<(u32, u64)> {
     (unsafe { libc::getrlimit(resource, &mut limit) } == 0).then_some((resource, limit.rlim_cur))
 }
 
+pub fn packed(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Bytes {
+    let mut environment = Vec::new();
+    for (name, value) in variables {
+        [name.as_bytes(), b"=", value.as_bytes(), b"\0"].iter().for_each(|part| environment.extend_from_slice(part));
+    }
+    environment.into()
+}
+
 pub fn capture(options: &Options, is_script: bool) -> Result<Bytes> {
     let mut variables = options.export.variables(is_script)?;
     variables.extend(options.for_steps.iter().map(|(name, value)| (name.into(), value.into())));
-    let mut environment = Vec::new();
-    for (name, value) in &variables {
-        [name.as_bytes(), b"=", value.as_bytes(), b"\0"].iter().for_each(|part| environment.extend_from_slice(part));
-    }
     let mask = umask(Mode::empty());
     umask(mask);
-    let wanted = LIMITS
-        .iter()
-        .map(|(_, number)| *number)
-        .filter(|number| options.propagate.as_ref().is_none_or(|some| some.contains(number)));
-    let limits = wanted.filter_map(soft_limit).collect();
-    Ok(codec::encode(&Context { environment: environment.into(), umask: Some(mask.bits()), limits }))
+    let wanted = rlimits::ALL.iter().map(|(_, number)| *number);
+    let wanted = wanted
+        .filter(|number| options.propagate.as_ref().and_then(Option::as_ref).is_none_or(|some| some.contains(number)));
+    let (limits, limits_are_chosen) = (wanted.filter_map(soft_limit).collect(), options.propagate.is_some());
+    Ok(codec::encode(&Context { environment: packed(variables), umask: Some(mask.bits()), limits, limits_are_chosen }))
 }

@@ -41,14 +41,15 @@ pub fn clean(saved: &[u8]) -> Result<Vec<u8>> {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Directives {
-    pub words: Vec<OsString>,
+    /// Those of each component.
+    pub words: Vec<Vec<OsString>>,
     pub warnings: Vec<String>,
     /// The number of the first `#PBS` line.
     pub pbs_line: Option<usize>,
 }
 
 pub fn read(script: &[u8]) -> Result<Directives> {
-    let mut directives = Directives::default();
+    let mut directives = Directives { words: vec![Vec::new()], ..Directives::default() };
     let (mut has_begun, mut has_warned) = (false, false);
     for (line, number) in String::from_utf8_lossy(script).lines().zip(1..) {
         let rest = line
@@ -64,7 +65,14 @@ pub fn read(script: &[u8]) -> Result<Directives> {
                         .warnings
                         .push(format!("line {number} of the script: $ and ~ are not expanded in {MARK} lines"));
                 }
-                directives.words.extend(words.into_iter().map(OsString::from));
+                match (&words[..], directives.words.last_mut()) {
+                    ([word], _) if ["hetjob", "packjob"].contains(&&*word.to_lowercase()) => {
+                        directives.words.push(Vec::new())
+                    }
+                    (_, component) => {
+                        component.into_iter().for_each(|own| own.extend(words.iter().map(OsString::from)))
+                    }
+                }
             }
             Some(_) if !std::mem::replace(&mut has_warned, true) => {
                 directives
@@ -108,7 +116,7 @@ mod tests {
     #[test]
     fn directives_end_at_the_first_command() {
         let directives = read(SCRIPT.as_bytes()).unwrap();
-        assert_eq!(directives.words, ["-J", "two words", "--time", "5"]);
+        assert_eq!(directives.words, [["-J", "two words", "--time", "5"]]);
         assert!(matches!(&directives.warnings[..], [warning] if warning.contains("line 8")));
     }
 

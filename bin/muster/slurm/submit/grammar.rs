@@ -1,23 +1,21 @@
 //! The values of the options that only `sbatch`, `srun` and `salloc` have.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use muster_schemas::{
-    ids::Name,
     job::{ArraySpec, Mail, Occasion, WarningSignal},
     limits,
     request::{NodeRange, Shape},
-    step::{Binding, CpuBinding, Distribution, MemoryNodes, Program},
+    step::{Binding, CpuBinding, Distribution, Domain, MemoryNodes, Program, SocketOrder},
     text::{IndexSet, digits},
 };
 
+use super::Options;
 use crate::slurm::signals;
 
-const MAX_NESTING: usize = 16;
-const MAX_ALTERNATIVES: usize = 1024;
-
 pub fn count(text: &str) -> Result<u32> {
-    let (number, factor) = text.strip_suffix(['k', 'K']).map_or((text, 1), |number| (number, 1024));
+    let scaled = |letters, factor| Some((text.strip_suffix::<[char; 2]>(letters)?, factor));
+    let (number, factor) = scaled(['k', 'K'], 1 << 10).or(scaled(['m', 'M'], 1 << 20)).unwrap_or((text, 1));
     let count = digits::<u32>(number)
         .and_then(|number| number.checked_mul(factor))
         .filter(|count| (1..=limits::TASKS).contains(count));
@@ -29,6 +27,20 @@ pub fn node_range(text: &str) -> Result<NodeRange> {
     let range = NodeRange { min: count(min)?, max: count(max)? };
     ensure!(range.min <= range.max, "the range \"{text}\" runs backwards");
     Ok(range)
+}
+
+/// A range; or a list such as `1,5` or `1-15:4`, which gives the counts too.
+pub fn node_counts(text: &str) -> Result<(NodeRange, Vec<u32>)> {
+    if !text.contains([',', ':']) {
+        return Ok((node_range(text)?, Vec::new()));
+    }
+    let counts: Vec<u32> = text.parse::<IndexSet>()?.iter().take(limits::NODE_COUNTS + 1).collect();
+    ensure!(
+        counts.len() <= limits::NODE_COUNTS && !counts.contains(&0),
+        "\"{text}\" has a zero, or more than {} counts",
+        limits::NODE_COUNTS
+    );
+    Ok((NodeRange { min: counts[0], max: counts[counts.len() - 1] }, counts))
 }
 
 pub fn yes_or_no(text: &str) -> Result<bool> {
@@ -53,54 +65,12 @@ pub fn array(text: &str) -> Result<ArraySpec> {
 
 /// `[B:]SIGNAL[@SECONDS]`
 pub fn warning_signal(text: &str) -> Result<WarningSignal> {
-    let (rest, to_batch) = text.strip_prefix("B:").map_or((text, false), |rest| (rest, true));
+    let (rest, to_batch) =
+        text.strip_prefix("B:").or(text.strip_prefix("b:")).map_or((text, false), |rest| (rest, true));
     let (signal, lead) = rest.split_once('@').unwrap_or((rest, "60"));
     let lead_seconds =
         digits::<u16>(lead).with_context(|| format!("\"{lead}\" is not a number of seconds up to 65535"))?.into();
     Ok(WarningSignal { signal: signals::parse(signal)?, lead_seconds, to_batch })
-}
-
-/// Features joined by `&`, `,` and `|`, from left to right, with parentheses: as lists, of which a
-/// node must have one whole.
-pub fn constraint(text: &str) -> Result<Vec<Vec<Name>>> {
-    ensure!(!text.contains(['[', ']', '*']), "counts and brackets, as in \"{text}\", are not supported");
-    let mut rest = text;
-    let lists = expression(&mut rest, 0)?;
-    ensure!(rest.is_empty(), "the parentheses of \"{text}\" do not match");
-    Ok(lists)
-}
-
-fn expression(rest: &mut &str, depth: usize) -> Result<Vec<Vec<Name>>> {
-    let mut lists = operand(rest, depth)?;
-    while let Some((operator @ ("&" | "," | "|"), after)) = rest.split_at_checked(1) {
-        *rest = after;
-        let right = operand(rest, depth)?;
-        let size = if operator == "|" { lists.len() + right.len() } else { lists.len() * right.len() };
-        ensure!(size <= MAX_ALTERNATIVES, "it has more than {MAX_ALTERNATIVES} alternatives");
-        lists = match operator {
-            "|" => [lists, right].concat(),
-            _ => lists
-                .iter()
-                .cartesian_product(&right)
-                .map(|(left, right)| left.iter().chain(right).unique().cloned().collect())
-                .collect(),
-        };
-    }
-    Ok(lists)
-}
-
-fn operand(rest: &mut &str, depth: usize) -> Result<Vec<Vec<Name>>> {
-    ensure!(depth < MAX_NESTING, "it is nested more than {MAX_NESTING} deep");
-    if let Some(inside) = rest.strip_prefix('(') {
-        *rest = inside;
-        let lists = expression(rest, depth + 1)?;
-        *rest = rest.strip_prefix(')').context("a parenthesis is not closed")?;
-        return Ok(lists);
-    }
-    let (name, after) = rest.split_at(rest.find(['&', ',', '|', '(', ')']).unwrap_or(rest.len()));
-    ensure!(!name.trim().is_empty(), "a feature's name is missing");
-    *rest = after;
-    Ok(vec![vec![name.trim().into()]])
 }
 
 /// `SOCKETS[:CORES[:THREADS]]`, where `*` demands nothing.
@@ -113,24 +83,31 @@ pub fn topology(shape: &mut Shape, text: &str) -> Result<()> {
         .try_for_each(|(part, place)| count(part).map(|least| *place = least))
 }
 
-pub fn threads_of_hint(text: &str) -> Result<u32> {
-    match text {
-        "multithread" => Ok(0),
-        "nomultithread" | "compute_bound" => Ok(1),
-        _ => bail!("\"{text}\" is unknown or not supported"),
-    }
+pub fn hint(options: &mut Options, text: &str) -> Result<()> {
+    let (threads, sockets) = match text {
+        "multithread" => (0, SocketOrder::Block),
+        "nomultithread" | "compute_bound" => (1, SocketOrder::Block),
+        "memory_bound" => (1, SocketOrder::Cyclic),
+        _ => bail!("\"{text}\" is not multithread, nomultithread, compute_bound or memory_bound"),
+    };
+    (options.resources.shape.threads_per_core, options.binding.sockets) = (threads, sockets);
+    Ok(())
 }
 
 pub fn mail_types(mail: &mut Mail, list: &str) -> Result<()> {
     use Occasion::*;
     for word in list.to_ascii_uppercase().split(',') {
         match word {
-            "ALL" => mail.occasions.extend([Begin, End, Fail, Requeue]),
+            "ALL" => mail.occasions.extend([Begin, End, Fail, Requeue, HopelessDependency]),
             "BEGIN" => mail.occasions.push(Begin),
             "END" => mail.occasions.push(End),
             "FAIL" => mail.occasions.push(Fail),
             "REQUEUE" => mail.occasions.push(Requeue),
             "TIME_LIMIT" => mail.occasions.push(TimeLimit),
+            "TIME_LIMIT_50" => mail.occasions.push(TimeUsed(50)),
+            "TIME_LIMIT_80" => mail.occasions.push(TimeUsed(80)),
+            "TIME_LIMIT_90" => mail.occasions.push(TimeUsed(90)),
+            "INVALID_DEPEND" => mail.occasions.push(HopelessDependency),
             "ARRAY_TASKS" => mail.each_task = true,
             // There are no burst buffers, so the occasion never comes.
             "STAGE_OUT" => {}
@@ -161,13 +138,34 @@ pub fn programs(path: &str) -> Result<Vec<Program>> {
     Ok(programs)
 }
 
-pub fn distribution(text: &str) -> Result<Distribution> {
-    match text.split_once('=') {
-        Some(("plane", size)) => Ok(Distribution::Plane(count(size)?)),
-        None if ["block", "*", "block:block"].contains(&text) => Ok(Distribution::Block),
-        None if text == "cyclic" => Ok(Distribution::Plane(1)),
-        _ => bail!("\"{text}\" is not supported, only block, cyclic and plane=SIZE"),
+/// `NODES[:SOCKETS[:CORES]][,Pack|NoPack]`
+pub fn distribution(options: &mut Options, text: &str) -> Result<()> {
+    let lower = text.to_ascii_lowercase();
+    let (levels, packing) = match lower.split_once(',') {
+        None if lower.ends_with("pack") => ("*", &*lower),
+        split => split.unwrap_or((&lower, "nopack")),
+    };
+    let (mut levels, invalid) = (levels.split(':'), || anyhow!("\"{text}\" is not a distribution"));
+    options.distribution = match levels.next().unwrap_or_default() {
+        "block" | "*" | "" => Distribution::Block,
+        "cyclic" => Distribution::Plane(1),
+        "arbitrary" => Distribution::Arbitrary(Vec::new()),
+        "plane" => Distribution::Plane(count(&std::env::var("SLURM_DIST_PLANESIZE").context("plane needs a size")?)?),
+        other => Distribution::Plane(count(other.strip_prefix("plane=").ok_or_else(invalid)?)?),
+    };
+    let orders = levels.map(|level| match level {
+        "block" | "*" => Ok(SocketOrder::Block),
+        "cyclic" => Ok(SocketOrder::Cyclic),
+        "fcyclic" => Ok(SocketOrder::FullCyclic),
+        _ => Err(invalid()),
+    });
+    let orders: Vec<SocketOrder> = orders.try_collect()?;
+    ensure!(orders.len() <= 2 && ["pack", "nopack"].contains(&packing), invalid());
+    (options.binding.sockets, options.pack) = (orders.first().copied().unwrap_or_default(), packing == "pack");
+    if let Some(size) = lower.strip_prefix("plane=") {
+        options.for_steps.push(("SLURM_DIST_PLANESIZE", size.into()));
     }
+    Ok(())
 }
 
 /// Splits `verbose,map_cpu:0,1` into its plain words and its list, which takes the rest.
@@ -214,7 +212,10 @@ pub fn cpu_binding(binding: &mut Binding, text: &str) -> Result<()> {
             "q" | "quiet" => binding.report_cpus = false,
             "v" | "verbose" => binding.report_cpus = true,
             "no" | "none" => binding.cpus = CpuBinding::None,
-            "rank" | "cores" | "core" | "threads" | "thread" => binding.cpus = CpuBinding::Split,
+            "rank" | "threads" | "thread" => binding.cpus = CpuBinding::Split,
+            "cores" | "core" => binding.cpus = CpuBinding::Whole(Domain::Core),
+            "sockets" | "socket" => binding.cpus = CpuBinding::Whole(Domain::Socket),
+            "ldoms" | "ldom" | "rank_ldom" => binding.cpus = CpuBinding::Whole(Domain::Numa),
             _ => return false,
         }
         true
@@ -245,21 +246,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn constraints_become_alternatives() {
-        let read = |text: &str| constraint(text).map(|lists| lists.iter().map(|all| all.join("&")).join("|"));
-        assert_eq!(read("a&(b|c)").unwrap(), "a&b|a&c");
-        assert_eq!(read("a|b,c").unwrap(), "a&c|b&c");
-        for text in ["", "a&", "(a", "a)", "[a|b]", "a*2", &"(".repeat(100_000), &["(a|b)"; 40].join("&")] {
-            assert!(read(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
     fn maps_and_masks_are_read() {
         let mut binding = Binding::default();
         cpu_binding(&mut binding, "mask_cpu:0x3*2,10,verbose").unwrap();
         let sets = ["0-1", "0-1", "4"].map(|set| set.parse().unwrap());
         assert_eq!((&binding.cpus, binding.report_cpus), (&CpuBinding::Sets(sets.into()), true));
-        assert!(cpu_binding(&mut binding, "map_cpu:x").is_err() && cpu_binding(&mut binding, "ldoms").is_err());
+        assert!(cpu_binding(&mut binding, "map_cpu:x").is_err() && cpu_binding(&mut binding, "boards").is_err());
     }
 }

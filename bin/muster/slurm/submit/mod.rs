@@ -4,13 +4,18 @@ pub mod allocation;
 pub mod context;
 pub mod directives;
 pub mod grammar;
+mod resources;
 mod table;
 
 use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use muster::{failure::verbatim, say};
+use muster::{
+    failure::verbatim,
+    options::{Command, Given},
+    say,
+};
 use muster_bus::client::CallError;
 use muster_schemas::{
     api::{
@@ -19,62 +24,61 @@ use muster_schemas::{
     },
     config::Memory,
     dependency::Dependency,
-    ids::{JobId, Name, Token},
+    ids::{JobId, Token, Uid},
     job::{ArraySpec, JobSpec, Mail, Owner, WarningSignal},
-    request::{self, Chunk, NodeRange, Request, Shape},
-    resources::Resources,
+    limits, request,
     step::{Binding, Distribution, Profiling},
     time::{Time, TimeLimit},
 };
 pub use table::{SALLOC, SBATCH, SRUN};
 
-use super::fields::{Style, Units};
+use super::{
+    fields::{Style, Units},
+    values,
+};
 
 /// The options as given. The table in `table.rs` fills this in.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     pub name: Option<String>,
     pub account: String,
     pub comment: String,
     pub wckey: String,
-    pub partitions: Vec<Name>,
+    pub extra: String,
+    pub clusters: Vec<String>,
+    pub for_user: Option<Uid>,
+    pub group: Option<u32>,
+    pub priority: Option<u32>,
     pub time_limit: Option<TimeLimit>,
     pub min_time: Option<TimeLimit>,
     pub deadline: Option<Time>,
     pub begin: Option<Time>,
-    pub dependency: Dependency,
+    /// With its text.
+    pub dependency: (Dependency, String),
     pub array: Option<ArraySpec>,
     pub hold: bool,
     pub nice: i32,
-    pub no_requeue: bool,
+    pub requeue: Option<bool>,
     pub survives_nodes: bool,
     pub mail: Mail,
-    pub cancel_if_hopeless: bool,
+    pub cancel_if_hopeless: Option<bool>,
     pub warning_signal: Option<WarningSignal>,
     pub profiling: Profiling,
 
-    pub nodes: Option<NodeRange>,
-    pub tasks: Option<u32>,
-    pub tasks_per_node: Option<u32>,
-    pub cpus_per_task: Option<u32>,
+    pub resources: resources::ResourceOptions,
     pub memory: Option<Memory>,
-    pub required: Vec<Name>,
-    pub excluded: Vec<Name>,
-    pub labels: Vec<Vec<Name>>,
-    pub exclusive: bool,
-    pub overcommit: bool,
-    pub shape: Shape,
-    pub spread: bool,
-    pub fewest_nodes: bool,
-
     pub exact: bool,
     pub overlap: bool,
-    pub skipped_nodes: u32,
+    pub pack: bool,
     pub multi_prog: bool,
     pub keeps_job_variables: bool,
     /// Programs that `srun` runs here, before and after the step.
     pub prolog: Option<String>,
     pub epilog: Option<String>,
+    pub task_prolog: Option<String>,
+    pub task_epilog: Option<String>,
+    /// Where on the nodes to copy the program. Empty: the working directory.
+    pub broadcast: Option<String>,
     pub distribution: Distribution,
     pub binding: Binding,
     pub job: Option<JobId>,
@@ -83,12 +87,12 @@ pub struct Options {
 
     pub work_dir: Option<String>,
     pub export: context::Export,
-    /// Unset: all of them.
-    pub propagate: Option<Vec<u32>>,
+    /// Unset: as the site has it. Inside that, unset: all of them.
+    pub propagate: Option<Option<Vec<u32>>>,
     pub input: Option<String>,
     pub output: Option<String>,
     pub error: Option<String>,
-    pub append: bool,
+    pub append: Option<bool>,
 
     pub wrap: Option<String>,
     pub test_only: bool,
@@ -101,7 +105,10 @@ pub struct Options {
     pub label: bool,
     pub unbuffered: bool,
     pub pty: bool,
-    pub kill_on_bad_exit: bool,
+    pub kill_on_bad_exit: Option<bool>,
+    pub kill_on_oom: bool,
+    pub ignored_signals: Vec<i32>,
+    pub bell: bool,
     /// How many seconds the other tasks get after the first has exited.
     pub straggler_seconds: Option<u64>,
     pub interrupt: Interrupt,
@@ -140,67 +147,35 @@ impl Options {
         }
     }
 
-    /// Settles counts that are at odds as Slurm does, with its warnings.
-    pub fn reconcile(&mut self, command: &str) -> Result<()> {
+    /// Checks the options against each other, once they are all there.
+    pub fn reconcile(&mut self, command: &str, given: &Given<Self>) -> Result<()> {
+        check_exclusions(given)?;
         let is_too_long = self.min_time.zip(self.time_limit).is_some_and(|(least, limit)| least > limit);
         ensure!(!is_too_long, "--time-min is longer than --time");
-        let Some(tasks) = self.tasks else { return Ok(()) };
-        ensure!(
-            !self.fewest_nodes || self.nodes.is_none_or(|range| range.min == range.max),
-            "--use-min-nodes with --ntasks is not supported"
-        );
-        if let Some(range) = self.nodes.as_mut() {
-            if range.min > tasks && !self.quiet {
-                say!(
-                    "{command}: warning: can't run {tasks} processes on {} nodes, setting nnodes to {tasks}",
-                    range.min
-                );
+        if let Some(path) = std::env::var("SLURM_HOSTFILE").ok().filter(|_| self.resources.required.is_empty()) {
+            self.resources.required = values::host_file(&path)?;
+            if command == "srun" && !given.has("distribution") && !given.has("nodes") {
+                self.distribution = Distribution::Arbitrary(Vec::new());
             }
-            *range = NodeRange { min: range.min.min(tasks), max: range.max.min(tasks) };
         }
-        match self.nodes.zip(self.tasks_per_node) {
-            Some((NodeRange { max, .. }, most)) if tasks.div_ceil(most) > max => {
-                bail!("{tasks} tasks do not fit on {max} nodes with --ntasks-per-node={most}")
+        if matches!(self.distribution, Distribution::Arbitrary(_)) {
+            ensure!(!given.has("nodes"), "--nodes is incompatible with --distribution=arbitrary");
+            self.resources.tasks.take_if(|_| !given.has("ntasks") && self.job.is_some());
+            self.for_steps.push(("SLURM_ARBITRARY_NODELIST", self.resources.required.join(",")));
+            if self.resources.required.is_empty() {
+                self.resources.required =
+                    values::hosts(&std::env::var("SLURM_ARBITRARY_NODELIST").unwrap_or_default())?;
+                self.for_steps.pop();
             }
-            _ => Ok(()),
+            self.distribution = self.resources.lay_out()?;
         }
+        self.resources.reconcile(command, self.quiet)
     }
 
-    fn request(&self) -> Request {
-        let cpus = u64::from(self.cpus_per_task.unwrap_or(1));
-        let (per_cpu, per_node) = match self.memory {
-            Some(Memory::PerCpu(megabytes)) => (megabytes, 0),
-            Some(Memory::PerNode(megabytes)) => (0, megabytes),
-            None => (0, 0),
-        };
-        let (mut each, mut per_node) =
-            (Resources::new(cpus, cpus.saturating_mul(per_cpu)), Resources::new(0, per_node));
-        if self.overcommit {
-            per_node += &std::mem::take(&mut each);
-        }
-        let named = self.required.iter().unique().count() as u32;
-        let nodes = self.nodes.or((named > 1 && self.tasks.is_none()).then_some(NodeRange { min: named, max: named }));
-        let nodes = match (nodes, self.tasks) {
-            (Some(NodeRange { min, .. }), None) if self.fewest_nodes => Some(NodeRange { min, max: min }),
-            (None, Some(tasks)) if self.spread => Some(NodeRange { min: 1, max: tasks }),
-            _ => nodes,
-        };
-        Request {
-            spread: self.spread,
-            chunks: vec![Chunk {
-                copies: self.tasks,
-                copies_per_node: self.tasks_per_node,
-                nodes,
-                each,
-                per_node,
-                labels: self.labels.clone(),
-                shape: self.shape,
-            }],
-            required: self.required.clone(),
-            excluded: self.excluded.clone(),
-            exclusive: self.exclusive,
-            all_memory: matches!(self.memory, Some(Memory::PerNode(0) | Memory::PerCpu(0))),
-        }
+    /// What the next component of a heterogeneous job starts from.
+    pub fn for_next_component(&self) -> Self {
+        let distribution = Some(self.distribution.clone()).filter(|kept| !matches!(kept, Distribution::Arbitrary(_)));
+        Self { resources: Default::default(), distribution: distribution.unwrap_or_default(), ..self.clone() }
     }
 
     /// The request for an allocation. `sbatch` adds the script.
@@ -208,17 +183,19 @@ impl Options {
         ensure!(self.name.as_ref().is_none_or(|name| name.len() <= 1024), "the job's name is longer than 1024 bytes");
         let spec = JobSpec {
             name: self.name.clone().unwrap_or(default_name),
-            owner: Owner { gid: nix::unistd::getegid().as_raw(), ..Owner::default() },
-            request: self.request(),
-            partitions: self.partitions.clone(),
+            owner: Owner { gid: self.group.unwrap_or(nix::unistd::getegid().as_raw()), ..Owner::default() },
+            request: self.resources.request(self.memory, &self.distribution),
+            partitions: self.resources.partitions.clone(),
             time_limit: self.time_limit,
             min_time: self.min_time,
             deadline: self.deadline,
             survives_nodes: self.survives_nodes,
             mail: Some(self.mail.clone()).filter(|mail| !mail.occasions.is_empty()),
             nice: self.nice,
-            batch: None,
-            for_one_step: false,
+            priority: self.priority,
+            extra: self.extra.clone(),
+            dependency: self.dependency.1.clone(),
+            submit_session: nix::unistd::getsid(None).map_or(0, Into::into),
             array: self.array.clone(),
             work_dir: self.work_dir()?,
             submit_dir: current_dir()?,
@@ -227,11 +204,12 @@ impl Options {
             account: self.account.clone(),
             comment: self.comment.clone(),
             wckey: self.wckey.clone(),
-            no_requeue: self.no_requeue,
+            requeue: self.requeue,
             cancel_if_hopeless: self.cancel_if_hopeless,
             warning_signal: self.warning_signal,
             profiling: self.profiling.clone(),
-            cpus_per_task_given: self.cpus_per_task.is_some(),
+            cpus_per_task_given: self.resources.cpus_per_task.is_some(),
+            ..JobSpec::default()
         };
         Ok(Submit {
             token: new_token()?,
@@ -239,23 +217,41 @@ impl Options {
             hold: self.hold,
             test_only: self.test_only,
             begin: self.begin,
-            dependency: self.dependency.clone(),
+            dependency: self.dependency.0.clone(),
+            for_user: self.for_user,
+            clusters: self.clusters.clone(),
             ..Submit::default()
         })
     }
 }
 
-/// To Slurm, a lone `:` begins the next component of a heterogeneous job.
-pub fn refuse_components(operands: &[OsString]) -> Result<()> {
-    ensure!(
-        operands.iter().all(|word| word != ":"),
-        "heterogeneous jobs, whose parts \":\" separates, are not supported"
-    );
-    Ok(())
+/// The options and operands of each component of the job, between lone colons. Only `srun` has a command in each.
+pub fn split_components(
+    command: &Command<Options>,
+    arguments: Vec<OsString>,
+) -> Result<Vec<(Given<Options>, Vec<OsString>)>> {
+    let (mut components, mut rest) = (Vec::new(), Some(arguments));
+    while let Some(arguments) = rest {
+        ensure!(components.len() < limits::COMPONENTS, "a job may have at most {} components", limits::COMPONENTS);
+        let (given, mut operands) = command.parse(arguments)?;
+        let colon = operands.iter().position(|word| word == ":").filter(|place| *place == 0 || command.name == "srun");
+        rest = colon.map(|place| operands.drain(place..).skip(1).collect());
+        components.push((given, operands));
+    }
+    Ok(components)
 }
 
-pub fn check_memory_options(given: &muster::options::Given<Options>) -> Result<()> {
-    ensure!(!(given.has("mem") && given.has("mem-per-cpu")), "--mem and --mem-per-cpu are mutually exclusive");
+/// One submission from those of a job's components, the last of which has the options that they pass on.
+pub fn join_components(mut components: Vec<Submit>) -> Result<Submit> {
+    let mut specs = components.iter_mut().map(|submit| std::mem::take(&mut submit.spec)).collect_vec();
+    let last = components.pop().context("there is no job")?;
+    Ok(Submit { spec: specs.remove(0), components: specs, ..last })
+}
+
+pub fn check_exclusions(given: &Given<Options>) -> Result<()> {
+    for (one, other) in [("mem", "mem-per-cpu"), ("exclusive", "oversubscribe")] {
+        ensure!(!(given.has(one) && given.has(other)), "--{one} and --{other} are mutually exclusive");
+    }
     Ok(())
 }
 
