@@ -47,6 +47,8 @@ pub struct Syntax {
     commands: &'static [&'static str],
     /// A leading `*` stands for the command's prefix.
     variables: &'static [&'static str],
+    /// The exit code for a bad value, if it is not the command's usual one.
+    code: Option<u8>,
 }
 
 /// `name` is `long`, or `s,long` with a letter.
@@ -55,7 +57,7 @@ const fn syntax(name: &'static str, takes: Takes, help: &'static str) -> Syntax 
         [letter, b',', ..] => (Some(*letter as char), name.split_at(2).1),
         _ => (None, name),
     };
-    Syntax { long, short, aliases: &[], takes, help, commands: &[], variables: &[] }
+    Syntax { long, short, aliases: &[], takes, help, commands: &[], variables: &[], code: None }
 }
 
 pub const fn flag(name: &'static str, help: &'static str) -> Syntax {
@@ -107,6 +109,10 @@ impl Syntax {
 
     pub const fn or(self, aliases: &'static [&'static str]) -> Self {
         Self { aliases, ..self }
+    }
+
+    pub const fn failing_with(self, code: u8) -> Self {
+        Self { code: Some(code), ..self }
     }
 
     fn may_be(&self, word: &OsString) -> bool {
@@ -248,7 +254,7 @@ impl<T> Command<T> {
             }
             let source = variable.map(|name| format!(" in {name}")).unwrap_or_default();
             verbatim(
-                self.usage_code,
+                row.code.unwrap_or(self.usage_code),
                 format!("{}: error: Invalid --{} specification{source}: {problem:#}", self.name, row.long),
             )
         })

@@ -29,7 +29,8 @@ const JOB_PREFIXES: [&str; 7] = [
     "SLURM_NTASKS",
     "SLURM_STEP",
 ];
-const JOB_NAMES: [&str; 17] = [
+const JOB_NAMES: [&str; 18] = [
+    "SLURM_THREADS_PER_CORE",
     "SLURM_HET_SIZE",
     "SLURM_JOBID",
     "SLURM_NPROCS",
@@ -99,6 +100,9 @@ impl Variables {
             ("SLURM_SUBMIT_HOST", job.spec.submit_host.clone()),
         ]);
         all.add_cluster(cluster, dir);
+        all.set("SLURM_JOB_EXCLUSIVE", job.spec.request.exclusiveness());
+        all.set("SLURM_JOB_OVERSUBSCRIBE", job.oversubscription());
+        all.set_some("SLURM_PROFILE", job.spec.profiling.series.as_ref().map(crate::config::keys::format_series));
         all.set_some("SLURM_HET_SIZE", job.spec.component.map(|component| component.count));
         for (offset, component) in components.iter().enumerate() {
             let own = Self::of_component(component).0.into_iter();
@@ -179,6 +183,7 @@ impl Variables {
                     repeats(job.shares.iter().map(|share| share.resources.cpus / chunk.cpus_per_copy())),
                 );
             }
+            all.set_some("SLURM_THREADS_PER_CORE", Some(chunk.shape.threads_per_core).filter(|most| *most > 0));
             all.set_some("SLURM_NTASKS_PER_NODE", chunk.copies_per_node);
             all.set_some("SLURM_NTASKS_PER_SOCKET", Some(chunk.shape.copies_per_socket).filter(|most| *most > 0));
             all.set_some("SLURM_NTASKS_PER_CORE", Some(chunk.shape.copies_per_core).filter(|most| *most > 0));
@@ -217,7 +222,10 @@ impl Variables {
             ("SLURM_GTIDS", ranks.iter().join(",")),
         ]);
         let StepId::Number(number) = step.key.step else {
-            self.set("ENVIRONMENT", "BATCH");
+            self.add(
+                [("ENVIRONMENT", "BATCH"), ("SLURM_STEP_ID", "-5"), ("SLURM_STEPID", "-5")]
+                    .map(|(name, value)| (name, value.into())),
+            );
             self.set("HOSTNAME", &share.node);
             return;
         };

@@ -116,6 +116,7 @@ impl World {
         let (journal, running, ever_launched, ever_started) = Default::default();
         let mut world = Self { core, journal, incarnations: [0; 3], running, ever_launched, ever_started, tokens: 0 };
         (0..3).for_each(|node| world.report(node));
+        world.commit();
         world
     }
 

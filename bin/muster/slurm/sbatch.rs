@@ -51,11 +51,13 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         SBATCH.read_variables(&mut options, Some)?;
         SBATCH.apply_all(&mut options, given)?;
         options.reconcile("sbatch", given)?;
-        components.push(options.to_submit(String::clone(&default_name), submit_line.clone())?);
+        components.push(options.to_submit(String::new(), submit_line.clone())?);
         if offset == 0 {
             first = Some((streams(&options), context::capture(&options, true)?));
         }
     }
+    let unnamed = components.iter_mut().filter(|submit| submit.spec.name.is_empty());
+    unnamed.for_each(|submit| submit.spec.name = options.name.as_ref().unwrap_or(&default_name).clone());
     let ((streams, context), mut submit) = (first.unwrap_or_default(), submit::join_components(components)?);
     let path =
         operands.first().map(std::path::absolute).transpose()?.unwrap_or_default().to_string_lossy().into_owned();
@@ -119,7 +121,7 @@ pub(super) fn streams(options: &Options) -> Streams {
     let stream = |name: &str| {
         if name == "/dev/null" || name.eq_ignore_ascii_case("none") { Stream::Null } else { Stream::File(name.into()) }
     };
-    let default = if options.array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+    let default = super::fields::jobs::DEFAULT_OUTPUTS[usize::from(options.array.is_some())];
     Streams {
         input: options.input.as_deref().map_or(Stream::Null, stream),
         output: stream(options.output.as_deref().unwrap_or(default)),

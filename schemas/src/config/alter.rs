@@ -32,7 +32,8 @@ impl Config {
                 return Err(format!("the partition {name} exists"));
             }
             Alteration::CreatePartition(name, words) => {
-                config.put_partition(entities::partition(entities::empty_partition(name)?, words, &self.nodes)?);
+                let empty = PartitionConfig { min_nodes: 1, ..entities::empty_partition(name)? };
+                config.put_partition(entities::partition(empty, words, &self.nodes)?);
             }
             Alteration::UpdatePartition(name, words) => {
                 config.put_partition(entities::partition(existing(name)?.clone(), words, &self.nodes)?)

@@ -269,8 +269,7 @@ pub enum Sharing {
 impl std::fmt::Display for Sharing {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::No => f.write_str("NO"),
-            Self::Exclusive => f.write_str("EXCLUSIVE"),
+            Self::No | Self::Exclusive => f.write_str("NO"),
             Self::Yes(jobs) => write!(f, "YES:{jobs}"),
             Self::Force(jobs) => write!(f, "FORCE:{jobs}"),
         }

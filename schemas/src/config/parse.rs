@@ -285,7 +285,7 @@ mod tests {
     #[test]
     fn mistakes_are_named_with_their_line() {
         for (line, named) in [
-            ("Prolog=/bin/true", "Prolog"),
+            ("SuspendProgram=/bin/true", "SuspendProgram"),
             ("KillWait=soon", "soon"),
             ("PrivateData=jobs", "PrivateData"),
             ("NodeName=x Gres=gpu:1", "Gres"),

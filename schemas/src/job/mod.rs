@@ -103,6 +103,14 @@ impl Job {
         self.spec.component.filter(|component| component.offset == 0).into_iter().flat_map(Component::ids).skip(1)
     }
 
+    pub fn oversubscription(&self) -> &'static str {
+        let is_shared = self
+            .shares
+            .first()
+            .map_or(self.spec.request.oversubscribe, |share| share.tenure == request::Tenure::Shared);
+        if is_shared { "YES" } else { "NO" }
+    }
+
     pub fn shown_state(&self) -> JobState {
         let is_special = self.state == JobState::Pending && self.hold == Some(Hold::SpecialExit);
         if is_special { JobState::SpecialExit } else { self.state }

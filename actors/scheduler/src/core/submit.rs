@@ -12,7 +12,7 @@ use muster_schemas::{
     dependency::{Dependency, Kind},
     event::Change,
     ids::{JobId, Name, Uid},
-    job::{Component, Hold, Job, JobSpec},
+    job::{Component, Hold, JobSpec},
     limits,
     request::{Chunk, Request},
     step::{Context, Profiling, Series},
@@ -36,7 +36,7 @@ pub(super) struct Admitted {
 impl Core {
     pub fn submit(&mut self, account: &Account, mut call: Submit) -> Result<Submitted, Refusal> {
         if let Some(job) = self.state.index.job_tokens.get(&(account.owner.uid, call.token)) {
-            return Ok(Submitted { job: self.state.jobs.get(job).map_or(*job, Job::leader), ..Submitted::default() });
+            return Ok(Submitted { job: *job, ..Submitted::default() });
         }
         call.spec.recurrence = None;
         let admitted = self.admit(account, call)?;

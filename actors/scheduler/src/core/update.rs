@@ -77,7 +77,8 @@ impl Core {
         kept.into_iter().for_each(|shares| self.record(Change::JobShrank { job, shares }));
         if let Some(priority) = update.priority {
             let hold = if groups.is_some() { Hold::User } else { Hold::Admin };
-            let hold = (priority == 0).then(|| self.state.jobs[&job].hold.unwrap_or(hold));
+            let present = self.state.jobs[&job].hold;
+            let hold = if priority == 0 { present.or(Some(hold)) } else { present.filter(|hold| *hold == Hold::User) };
             self.record(Change::JobHeld { job, hold });
         }
         if let Some(begin) = pending.begin {

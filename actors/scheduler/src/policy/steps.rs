@@ -90,7 +90,11 @@ fn need(job: &Job, request: &StepRequest) -> Result<Need, Refusal> {
     }
     let by_density = request.tasks.zip(request.tasks_per_node).map(|(tasks, most)| tasks.div_ceil(most));
     let max_nodes = request.nodes.map_or(allocated, |range| range.max.min(allocated));
-    let wanted_nodes = by_density.filter(|_| request.nodes.is_none()).unwrap_or(max_nodes).min(max_nodes);
+    let wanted_nodes = by_density
+        .or(request.tasks.filter(|_| request.pack).map(|_| 1))
+        .filter(|_| request.nodes.is_none())
+        .unwrap_or(max_nodes)
+        .min(max_nodes);
     let copies = request.tasks.unwrap_or(wanted_nodes.saturating_mul(request.tasks_per_node.unwrap_or(1)));
     // The step covers as many of the job's nodes as it has tasks for, unless it gave a range.
     let min_nodes = request.nodes.map_or(wanted_nodes, |range| range.min).min(copies);

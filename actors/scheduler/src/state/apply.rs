@@ -112,9 +112,10 @@ impl State {
     }
 
     fn submit(&mut self, at: Time, id: JobId, token: Token, spec: &Arc<JobSpec>, hold: Option<Hold>) {
-        let receipt = Receipt { at, uid: spec.owner.uid, token, job: id };
-        self.receipts.push_back(receipt);
-        self.index.job_tokens.insert((receipt.uid, token), id);
+        if spec.component.is_none_or(|component| component.offset == 0) {
+            self.receipts.push_back(Receipt { at, uid: spec.owner.uid, token, job: id });
+            self.index.job_tokens.insert((spec.owner.uid, token), id);
+        }
         let array =
             spec.array.as_ref().map(|whole| ArrayPart { array: id, tasks: whole.tasks.clone(), is_folded: true });
         let mut job = Job { id, spec: spec.clone(), array, hold, submitted: at, ..Job::default() };

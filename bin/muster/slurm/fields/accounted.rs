@@ -90,8 +90,9 @@ fn planned_seconds(job: &JobRecord, style: &Style) -> u64 {
 }
 
 fn file(job: &JobRecord, name: &str, style: &Style) -> String {
+    let whole = |name: &str| std::path::Path::new(&job.work_dir).join(name).display().to_string();
     if !style.expands_patterns || name.is_empty() {
-        return name.into();
+        return if name.is_empty() { String::new() } else { whole(name) };
     }
     let task = job.array_id.parse::<Selector>().ok().and_then(|id| id.tasks?.first());
     let nodes = hostlist::expand(&job.run.node_list).unwrap_or_default();
@@ -106,7 +107,7 @@ fn file(job: &JobRecord, name: &str, style: &Style) -> String {
         task: 0,
         restarts: job.attempt,
     };
-    std::path::Path::new(&job.work_dir).join(pattern::expand(name, values)).display().to_string()
+    whole(&pattern::expand(name, values))
 }
 
 fn time_limit(job: &JobRecord, format: fn(u64) -> String) -> String {

@@ -6,13 +6,16 @@ use muster_schemas::{
     config::keys::format_series,
     ids::{StepId, sluid},
     job::{Job, JobState, Mail, Occasion},
-    request::{self, Chunk, Tenure},
+    request::{self, Chunk},
     step::{Stream, Streams},
     text::{duration, hostlist, pattern},
     time::Time,
 };
 
 use super::{Field, Kind::Uncut, Style, field, or_null};
+
+/// Of a job, and of an array.
+pub const DEFAULT_OUTPUTS: [&str; 2] = ["slurm-%j.out", "slurm-%A_%a.out"];
 
 pub fn chunk(job: &Job) -> Chunk {
     job.spec.request.chunks.first().cloned().unwrap_or_default()
@@ -65,11 +68,6 @@ pub fn component_ids(job: &Job) -> Option<String> {
     job.spec.component.map(|own| format!("{}-{}", own.leader, own.leader.0 + u64::from(own.count) - 1))
 }
 
-pub fn oversubscribe(job: &Job) -> &'static str {
-    let is_shared = job.shares.first().map_or(job.spec.request.oversubscribe, |share| share.tenure == Tenure::Shared);
-    if is_shared { "YES" } else { "NO" }
-}
-
 pub fn mail_types(mail: &Mail) -> String {
     let name = |occasion: &Occasion| match occasion {
         Occasion::TimeLimit => "TIME_LIMIT".into(),
@@ -86,11 +84,13 @@ fn or_absent(value: Option<impl ToString>) -> String {
 
 /// As it was given, unless patterns are to be filled in.
 fn file_column(job: &Job, style: &Style, choose: fn(&Streams) -> Option<&Stream>) -> String {
-    let given = job.spec.batch.as_ref().and_then(|batch| choose(&batch.streams)).map(Stream::file_name);
-    let raw = given
-        .filter(|_| !style.expands_patterns)
-        .map(|name| Path::new(&job.spec.work_dir).join(name).display().to_string());
-    raw.unwrap_or_else(|| file(job, choose))
+    match job.spec.batch.as_ref().and_then(|batch| choose(&batch.streams)).map(Stream::file_name) {
+        _ if style.expands_patterns => or_null(&file(job, choose)),
+        Some(name) if !DEFAULT_OUTPUTS.contains(&name) => {
+            Path::new(&job.spec.work_dir).join(name).display().to_string()
+        }
+        name => or_null(name.unwrap_or_default()),
+    }
 }
 
 pub fn dependency(job: &Job) -> String {
@@ -143,7 +143,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("EndTime", 'e', "END_TIME", |j: &Job, s| s.time_or(end_time(j), if j.started.is_some() { "NONE" } else { "N/A" })).ranked(|j, _| rank(end_time(j))),
     field("Feature", 'f', "FEATURES", |j, _| or_null(&j.spec.request.constraint.text)),
     field("GroupName", 'g', "GROUP", |j, _| j.spec.owner.group.to_string()),
-    field("OverSubscribe", 'h', "OVER_SUBSCRIBE", |j, _| oversubscribe(j).into()),
+    field("OverSubscribe", 'h', "OVER_SUBSCRIBE", |j, _| j.oversubscription().into()),
     field("JobArrayId", 'i', "JOBID", |j, _| j.display_id()),
     field("Name", 'j', "NAME", |j, _| j.spec.name.clone()),
     field("Comment", 'k', "COMMENT", |j, _| or_null(&j.spec.comment)),

@@ -110,7 +110,7 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     lines.extend([
         format!(
             "OverSubscribe={} Exclusive={} Contiguous={} Licenses=(null) LicensesAlloc=(null) Network=(null)",
-            jobs::oversubscribe(job),
+            job.oversubscription(),
             request.exclusiveness(),
             u8::from(request.contiguous)
         ),
@@ -120,9 +120,9 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     ]);
     let remarks = [
         ("AdminComment", &*spec.admin_comment),
-        ("Extra", &spec.extra),
         ("SystemComment", jobs::system_comment(job)),
         ("Comment", &spec.comment),
+        ("Extra", &spec.extra),
         ("WCKey", &spec.wckey),
     ];
     lines.extend(remarks.iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| format!("{key}={text}")));

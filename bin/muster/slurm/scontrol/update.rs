@@ -4,7 +4,7 @@ use std::{io::Write, os::unix::fs::OpenOptionsExt};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use muster::{failure::verbatim, locate, options::items, users};
+use muster::{failure::verbatim, locate, options::items, say, users};
 use muster_schemas::{
     api::{
         Call,
@@ -170,12 +170,9 @@ fn write_resize_scripts(id: JobId) -> Result<()> {
             .iter()
             .try_for_each(|name| writeln!(file, "{unset} {name}"))?;
     }
-    let mut out = std::io::stdout();
-    writeln!(
-        out,
-        "To reset Slurm environment variables, execute\n  For bash or sh shells:  . ./slurm_job_{id}_resize.sh"
-    )?;
-    Ok(writeln!(out, "  For csh shells:         source ./slurm_job_{id}_resize.csh")?)
+    say!("To reset Slurm environment variables, execute\n  For bash or sh shells:  . ./slurm_job_{id}_resize.sh");
+    say!("  For csh shells:         source ./slurm_job_{id}_resize.csh");
+    Ok(())
 }
 
 fn update_nodes(names: &str, settings: Settings) -> Result<u8> {

@@ -118,7 +118,6 @@ fn read_options(mut options: Options, given: &Given<Options>, offset: u32) -> Re
     let source = |name: String| match &*name {
         "SLURM_JOB_NAME"
         | "SLURM_JOB_NUM_NODES"
-        | "SLURM_NNODES"
         | "SLURM_MEM_PER_NODE"
         | "SLURM_MEM_PER_CPU"
         | "SLURM_TIMELIMIT"

@@ -138,6 +138,10 @@ pub fn packed(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Byte
 pub fn capture(options: &Options, is_script: bool) -> Result<Bytes> {
     let mut variables = options.export.variables(is_script)?;
     variables.extend(options.for_steps.iter().map(|(name, value)| (name.into(), value.into())));
+    // SAFETY: no pointers are involved.
+    let niceness = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
+    variables.insert("SLURM_PRIO_PROCESS".into(), niceness.to_string().into());
+    variables.entry("SLURM_OOM_KILL_STEP".into()).or_insert("0".into());
     let mask = umask(Mode::empty());
     umask(mask);
     let wanted = rlimits::ALL.iter().map(|(_, number)| *number);

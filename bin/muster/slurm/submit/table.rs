@@ -59,8 +59,8 @@ fn only(text: &str, supported: &str) -> Result<()> {
 
 fn open_mode(options: &mut Options, mode: &str) -> Result<()> {
     match mode {
-        "append" | "a" => put(&mut options.append, true),
-        "truncate" | "t" => put(&mut options.append, false),
+        "append" | "a" => put(&mut pass_on(options, "SLURM_OPEN_MODE", "a").append, true),
+        "truncate" | "t" => put(&mut pass_on(options, "SLURM_OPEN_MODE", "t").append, false),
         _ => bail!("\"{mode}\" is not append or truncate"),
     }
 }
@@ -91,7 +91,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.account, v.to_lowercase())),
     value("acctg-freq", "type=seconds", "how often to sample usage").from(&["*_ACCTG_FREQ"])
         .does(|o, v| put(&mut o.profiling.periods, parse_periods(v)?)),
-    value("a,array", "indexes", "job array index values, such as 1-9:2%3").only(BATCH).from(&["*_ARRAY_INX"])
+    value("a,array", "indexes", "job array index values, such as 1-9:2%3").only(BATCH).from(&["*_ARRAY_INX"]).failing_with(1)
         .does(|o, v| put(&mut o.array, grammar::array(v)?)),
     optional("bcast", "path", "copy the program to the nodes first").only(RUN).from(&["*_BCAST"])
         .does(|o, v| put(&mut o.broadcast, text(v))),
@@ -115,16 +115,16 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.shape.cores_per_socket, count(v)?)),
     value("cpu-bind", "type", "none, threads, cores, sockets, ldoms, map_cpu:LIST or mask_cpu:LIST; verbose").only(RUN).or(&["cpu_bind"]).from(&["*_CPU_BIND"])
         .does(|o, v| grammar::cpu_binding(&mut o.binding, v)),
-    value("c,cpus-per-task", "ncpus", "number of CPUs for each task").from(&["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"])
+    value("c,cpus-per-task", "ncpus", "number of CPUs for each task").from(&["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"]).failing_with(1)
         .does(|o, v| put(&mut o.resources.cpus_per_task, count(v)?)),
     value("deadline", "time", "remove the job if it cannot end by then")
         .does(|o, v| put(&mut o.deadline, values::time(v, Lean::Future)?)),
-    value("d,dependency", "type:jobid", "defer the job until this holds").from(&["SLURM_DEPENDENCY"])
+    value("d,dependency", "type:jobid", "defer the job until this holds").from(&["SLURM_DEPENDENCY"]).failing_with(1)
         .does(|o, v| put(&mut o.dependency, (v.parse()?, v.into()))),
     flag("X,disable-status", "pass Ctrl-C on to the tasks").only(RUN).from(&["*_DISABLE_STATUS"])
         .does(|o, _| put(&mut o.interrupt, Interrupt::Forward)),
     value("m,distribution", "type", "order of ranks: block, cyclic, plane=SIZE or arbitrary; then :SOCKETS and ,Pack").from(&["*_DISTRIBUTION"])
-        .does(|o, v| grammar::distribution(pass_on(o, "SLURM_DISTRIBUTION", v), v)),
+        .does(|o, v| grammar::distribution(pass_on(o, "SLURM_DISTRIBUTION", v.split('=').next().unwrap_or(v)), v)),
     value("epilog", "program", "run this here after the step").only(RUN).from(&["*_EPILOG"])
         .does(|o, v| put(&mut o.epilog, text(v))),
     value("e,error", "file", "where standard error goes").only(BATCH_AND_RUN).from(&["SBATCH_ERROR", "SRUN_ERROR"])
@@ -153,7 +153,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|_, v| only(v, "none")),
     value("het-group", "offsets", "run in these components of the job").only(RUN).or(&["pack-group"])
         .does(|o, v| put(&mut o.resources.groups, v.parse::<IndexSet>()?)),
-    value("hint", "type", "multithread; or nomultithread, compute_bound or memory_bound for one thread in a core").from(&["SBATCH_HINT", "SALLOC_HINT", "SLURM_HINT"])
+    value("hint", "type", "multithread; or nomultithread, compute_bound or memory_bound for one thread in a core").from(&["SBATCH_HINT", "SALLOC_HINT", "SLURM_HINT"]).failing_with(1)
         .does(grammar::hint),
     flag("H,hold", "submit the job in a held state")
         .does(|o, _| put(&mut o.hold, true)),
@@ -176,7 +176,7 @@ const TABLE: &[Opt<Options>] = &[
     value("kill-on-invalid-dep", "yes|no", "cancel the job if its dependency cannot be met").only(BATCH)
         .does(|o, v| put(&mut o.cancel_if_hopeless, yes_or_no(v)?)),
     flag("l,label", "put the task's rank before each line").only(RUN).from(&["*_LABELIO"])
-        .does(|o, _| put(&mut o.label, true)),
+        .does(|o, _| put(&mut pass_on(o, "SLURM_LABELIO", "1").label, true)),
     value("mail-type", "types", "BEGIN, END, FAIL, REQUEUE, TIME_LIMIT[_50|_80|_90], INVALID_DEPEND, ALL, ARRAY_TASKS or NONE")
         .does(|o, v| grammar::mail_types(&mut o.mail, v)),
     value("mail-user", "address", "whom to notify")
@@ -209,15 +209,15 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.required, values::host_file(v)?)),
     value("w,nodelist", "hosts", "use these nodes")
         .does(|o, v| put(&mut o.resources.required, values::hosts(v)?)),
-    value("N,nodes", "min[-max]", "number of nodes, or a list of numbers").from(&["SLURM_JOB_NUM_NODES", "SLURM_NNODES"])
+    value("N,nodes", "min[-max]", "number of nodes, or a list of numbers").from(&["SLURM_JOB_NUM_NODES"])
         .does(|o, v| grammar::node_counts(v).map(|(range, counts)| (o.resources.nodes, o.resources.node_counts) = (Some(range), counts))),
-    value("n,ntasks", "ntasks", "number of tasks").from(&["SLURM_NTASKS", "SLURM_NPROCS"])
+    value("n,ntasks", "ntasks", "number of tasks").from(&["SLURM_NTASKS", "SLURM_NPROCS"]).failing_with(1)
         .does(|o, v| put(&mut o.resources.tasks, count(v)?)),
-    value("ntasks-per-core", "n", "at most this many tasks on a core").from(&["SLURM_NTASKS_PER_CORE"])
+    value("ntasks-per-core", "n", "at most this many tasks on a core").from(&["SLURM_NTASKS_PER_CORE"]).failing_with(1)
         .does(|o, v| put(&mut o.resources.shape.copies_per_core, count(v)?)),
-    value("ntasks-per-node", "n", "number of tasks on each node").or(&["tasks-per-node"]).from(&["SLURM_NTASKS_PER_NODE"])
+    value("ntasks-per-node", "n", "number of tasks on each node").or(&["tasks-per-node"]).from(&["SLURM_NTASKS_PER_NODE"]).failing_with(1)
         .does(|o, v| put(&mut o.resources.tasks_per_node, count(v)?)),
-    value("ntasks-per-socket", "n", "at most this many tasks on a socket")
+    value("ntasks-per-socket", "n", "at most this many tasks on a socket").failing_with(1)
         .does(|o, v| put(&mut o.resources.shape.copies_per_socket, count(v)?)),
     optional("oom-kill-step", "0|1", "end the step when any task runs out of memory").from(&["SLURM_OOM_KILL_STEP", "SLURM_OOMKILLSTEP"])
         .does(|o, v| put(&mut pass_on(o, "SLURM_OOM_KILL_STEP", v).kill_on_oom, yes_or_no(v)?)),
