@@ -305,8 +305,8 @@ proptest! {
             world.commit();
         }
         let state = &world.core.state;
-        let stuck: Vec<_> = state.jobs.values().filter(|job| !job.state.is_final()).collect();
-        prop_assert!(stuck.is_empty(), "{stuck:#?}");
+        let stuck: Vec<_> = state.jobs.values().filter(|job| !job.state.is_final()).map(|job| (job.display_id(), job.state, &job.dependency)).collect();
+        prop_assert!(stuck.is_empty(), "{stuck:?}");
         prop_assert!(state.index.nodes.iter().all(|node| node.room.allocated == Resources::default() && node.parts.is_empty()));
 
         let mut replayed = State::default();

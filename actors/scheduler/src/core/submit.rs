@@ -133,7 +133,7 @@ impl Core {
             if let Some(begin) = begin.filter(|begin| *begin > self.now) {
                 self.record(Change::JobDeferred { job, begin: Some(begin) });
             }
-            if corresponding.is_empty() && !dependency.is_met() {
+            if corresponding.is_empty() && !dependency.is_met() && self.state.jobs[&job].leader() == job {
                 self.record(Change::JobDepends { job, dependency: dependency.clone() });
             }
         }
