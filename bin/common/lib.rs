@@ -3,4 +3,5 @@
 pub mod failure;
 pub mod locate;
 pub mod options;
+pub mod progress;
 pub mod users;

@@ -318,10 +318,13 @@ impl<T> Command<T> {
     /// Rewrites the first `-K1` as `-K=1`, the only form in which clap takes an optional value.
     fn separate_optional_value(&self, arguments: &mut [OsString]) -> bool {
         let separated = |word: &OsString| {
-            let (letter, value) = word.to_str()?.strip_prefix('-')?.split_at_checked(1)?;
-            let is_optional =
-                self.rows().any(|row| matches!(row.takes, Takes::Optional(_)) && row.short == letter.chars().next());
-            (is_optional && !value.is_empty() && !value.starts_with('=')).then(|| format!("-{letter}={value}"))
+            let letters = word.to_str()?.strip_prefix('-')?;
+            let takes = |letter| self.rows().find(|row| row.short == Some(letter)).map(|row| row.takes);
+            let (place, letter) = letters.char_indices().find(|(_, letter)| takes(*letter) != Some(Takes::Nothing))?;
+            let (letters, value) = letters.split_at(place + letter.len_utf8());
+            let is_joined =
+                matches!(takes(letter)?, Takes::Optional(_)) && !value.is_empty() && !value.starts_with('=');
+            is_joined.then(|| format!("-{letters}={value}"))
         };
         arguments.iter_mut().find_map(|word| separated(word).map(|rewritten| *word = rewritten.into())).is_some()
     }

@@ -12,7 +12,7 @@ use muster::say;
 use muster_profiler::layout::{self, Kind, Row};
 use muster_schemas::{ids::StepId, step::Series, subjects::is_valid_name};
 
-use crate::progress;
+use muster::progress;
 
 pub struct Selection<'a> {
     pub step: Option<StepId>,

@@ -3,7 +3,6 @@
 
 mod extract;
 mod merge;
-mod progress;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 

@@ -25,7 +25,9 @@ use muster_schemas::{
 };
 use tempfile::NamedTempFile;
 
-use crate::{Options, progress};
+use muster::progress;
+
+use crate::Options;
 
 enum Source {
     Nodes(Box<Client>, ProfilesOf),

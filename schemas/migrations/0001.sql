@@ -35,6 +35,11 @@ CREATE TABLE ended_jobs (
     -- In seconds. -1: unlimited. NULL: the partition's.
     time_limit BIGINT,
     priority UINTEGER NOT NULL,
+    qos VARCHAR NOT NULL,
+    reservation VARCHAR NOT NULL,
+    licenses VARCHAR NOT NULL,
+    billing UBIGINT NOT NULL,
+    requested_billing UBIGINT NOT NULL,
     derived_exit_code UTINYINT NOT NULL,
     derived_exit_signal UTINYINT NOT NULL,
     requested_nodes UINTEGER NOT NULL,

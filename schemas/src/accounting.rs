@@ -61,6 +61,11 @@ pub struct JobRecord {
     /// Unset: that of the partition in which it will start.
     pub time_limit: Option<TimeLimit>,
     pub priority: u32,
+    pub qos: String,
+    pub reservation: String,
+    pub licenses: String,
+    pub billing: u64,
+    pub requested_billing: u64,
     pub derived_exit: Exit,
     pub requested_nodes: u32,
     pub requested_cpus: u64,
@@ -120,6 +125,32 @@ fn run_on(shares: &[Share]) -> Run {
 }
 
 impl JobRecord {
+    /// Why it ended, for people to read.
+    pub fn cause(&self) -> String {
+        let Run { state, exit, cancelled_by, memory_mb, node_list, .. } = &self.run;
+        let what = if self.output.is_empty() { "Its command" } else { "Its script" };
+        let limit = crate::text::duration::limit(self.time_limit.unwrap_or_default(), crate::text::duration::long);
+        match state {
+            _ if !self.launch_error.is_empty() => format!("It could not be started: {}.", self.launch_error),
+            JobState::Completed => format!("{what} exited with 0."),
+            JobState::Cancelled => match cancelled_by {
+                Some(uid) if *uid == self.uid => "Its owner cancelled it, or the command that held it died.".into(),
+                Some(uid) => format!("The user with uid {uid} cancelled it."),
+                None => "It was removed, because its dependency could no longer be met.".into(),
+            },
+            JobState::Timeout => {
+                format!("It reached its time limit of {limit}, or its account or QOS ran out of minutes.")
+            }
+            JobState::OutOfMemory => format!("It used more than its {memory_mb}M of memory, and was killed."),
+            JobState::NodeFail => format!("One of its nodes, {node_list}, failed or was set down."),
+            JobState::Preempted => "A more urgent job needed its resources.".into(),
+            JobState::Deadline => "It could no longer end by its deadline.".into(),
+            JobState::Requeued => "It was requeued.".into(),
+            _ if exit.signal > 0 => format!("{what} was killed by signal {}.", exit.signal),
+            _ => format!("{what} exited with {}.", exit.code),
+        }
+    }
+
     pub fn of(job: &Job) -> Self {
         let (spec, requested) = (&job.spec, job.spec.request.minimum());
         let streams = spec.batch.as_ref().map(|batch| &batch.streams);
@@ -154,7 +185,12 @@ impl JobRecord {
             submitted: job.submitted,
             eligible: job.eligible,
             time_limit: job.started.map(|_| job.time_limit).or(spec.time_limit),
-            priority: job.priority(),
+            priority: job.priority,
+            qos: spec.qos.clone(),
+            reservation: spec.reservation.as_deref().unwrap_or_default().into(),
+            licenses: crate::quota::format_licenses(&spec.request.licenses),
+            billing: job.billing,
+            requested_billing: spec.billing,
             derived_exit: job.derived_exit,
             requested_nodes: spec.request.min_nodes(),
             requested_cpus: requested.cpus,

@@ -164,12 +164,17 @@ impl Variables {
             ("SLURM_JOB_ID", job.id.to_string()),
             ("SLURM_JOB_NAME", spec.name.clone()),
             ("SLURM_JOB_PARTITION", job.partition_list()),
-            ("SLURM_JOB_QOS", "normal".into()),
+            ("SLURM_JOB_QOS", spec.qos.clone()),
             ("SLURM_JOB_NODELIST", request::node_list(&job.shares)),
             ("SLURM_JOB_NUM_NODES", job.shares.len().to_string()),
             ("SLURM_JOB_CPUS_PER_NODE", repeats(job.shares.iter().map(|share| share.resources.cpus))),
             ("SLURM_TASKS_PER_NODE", tasks_per_node(&job.shares)),
         ]);
+        all.set_some("SLURM_JOB_RESERVATION", spec.reservation.as_ref());
+        all.set_some(
+            "SLURM_JOB_LICENSES",
+            Some(crate::quota::format_licenses(&spec.request.licenses)).filter(|text| !text.is_empty()),
+        );
         all.set_some("SLURM_JOB_DEPENDENCY", Some(&spec.dependency).filter(|text| !text.is_empty()));
         all.set_some("SLURM_JOB_ACCOUNT", Some(&spec.account).filter(|account| !account.is_empty()));
         all.set_some("SLURM_RESTART_COUNT", Some(job.attempt).filter(|count| *count > 0));

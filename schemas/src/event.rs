@@ -6,12 +6,15 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    accounts::Edit,
+    api::policy::UsageReset,
     config::Config,
     dependency::Dependency,
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
-    job::{Alarm, Exit, Hold, JobSpec, Jobs, Outcome},
+    job::{Alarm, Exit, Hold, JobSpec, JobState, Jobs, Outcome, Suspension},
     node::{Drain, Inventory},
     request::Share,
+    reservation::Reservation,
     step::{Step, StepSpec, Stop},
     text::IndexSet,
     time::{Time, TimeLimit},
@@ -86,6 +89,8 @@ pub enum Change {
         partition: Name,
         time_limit: TimeLimit,
         shares: Vec<Share>,
+        priority: u32,
+        billing: u64,
     },
     /// `PrologSlurmctld` has succeeded.
     JobPrepared {
@@ -98,7 +103,13 @@ pub enum Change {
     /// It gives back its CPUs and its clock stops, or it takes them again.
     JobSuspended {
         job: JobId,
-        is_suspended: bool,
+        cause: Option<Suspension>,
+    },
+    /// It must make way by then, and ends in this state.
+    JobPreempted {
+        job: JobId,
+        until: Time,
+        state: JobState,
     },
     /// A running job keeps only these.
     JobShrank {
@@ -133,6 +144,18 @@ pub enum Change {
         key: StepKey,
         node: Name,
         end: PartEnd,
+    },
+    AccountsEdited {
+        token: Token,
+        edits: Vec<Edit>,
+    },
+    UsageReset(UsageReset),
+    ReservationSet {
+        token: Token,
+        reservation: Box<Reservation>,
+    },
+    ReservationRemoved {
+        name: Name,
     },
     /// A new trigger, or one that has been pulled or has run.
     TriggerSet(Trigger),

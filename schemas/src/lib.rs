@@ -1,6 +1,7 @@
 //! Muster's shared vocabulary. Nothing here does I/O or knows an actor.
 
 pub mod accounting;
+pub mod accounts;
 pub mod api;
 pub mod codec;
 pub mod config;
@@ -16,7 +17,9 @@ pub mod limits;
 pub mod local;
 pub mod node;
 pub mod orders;
+pub mod quota;
 pub mod request;
+pub mod reservation;
 pub mod resources;
 pub mod step;
 pub mod subjects;

@@ -27,3 +27,5 @@ pub const CRON_ENTRIES: usize = 1000;
 pub const COMPONENTS: usize = 128;
 /// In a list such as `--nodes=1,2,4`.
 pub const NODE_COUNTS: usize = 1024;
+pub const ASSOCIATIONS: usize = 1_000_000;
+pub const RESERVATIONS: usize = 10_000;

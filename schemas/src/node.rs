@@ -96,4 +96,6 @@ pub struct NodeView {
     pub load: Option<Load>,
     /// A job that has ended still has processes there.
     pub is_completing: bool,
+    /// The one that has it now, and whether that is for maintenance.
+    pub reservation: Option<(Name, bool)>,
 }

@@ -35,6 +35,10 @@ pub struct Request {
     pub constraint: Constraint,
     /// Tried in place of `constraint` first.
     pub preferred: Constraint,
+    /// What is counted for the whole cluster.
+    pub licenses: Resources,
+    /// The most leaf switches that it wants, and how many seconds it will wait for so few.
+    pub switches: Option<(u32, Option<u32>)>,
 }
 
 /// Copies of one bundle of resources, each within one node. In Slurm's words a copy is a task.
@@ -90,6 +94,15 @@ impl Chunk {
         self.copies.unwrap_or_else(|| self.min_nodes().saturating_mul(self.copies_per_node.unwrap_or(1)))
     }
 
+    pub fn least_on_a_node(&self) -> Resources {
+        let max_nodes = self.nodes.map_or(if self.host.is_some() { 1 } else { u32::MAX }, |range| range.max);
+        let mut least = self
+            .each
+            .times(self.copies.map_or(self.copies_per_node.unwrap_or(1), |all| all.div_ceil(max_nodes.max(1))).into());
+        least += &self.per_node;
+        least
+    }
+
     pub fn cpus_per_copy(&self) -> u64 {
         self.each.cpus.max(1)
     }
@@ -133,7 +146,7 @@ impl Request {
 }
 
 /// What a job or a step holds on one node.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     pub node: Name,
     pub tasks: u32,

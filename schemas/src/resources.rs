@@ -42,6 +42,19 @@ impl Resources {
         self.paired(room).filter_map(|(wanted, present)| present.checked_div(wanted)).min().unwrap_or(u64::MAX)
     }
 
+    /// Leaves of each resource no more than `other` has.
+    pub fn lower_to(&mut self, other: &Self) {
+        (self.cpus, self.memory_mb) = (self.cpus.min(other.cpus), self.memory_mb.min(other.memory_mb));
+        self.named.retain(|name, amount| {
+            *amount = other.get(name).min(*amount);
+            *amount > 0
+        });
+    }
+
+    pub fn raise_to(&mut self, other: &Self) {
+        self.combine(other, u64::max);
+    }
+
     pub fn times(&self, copies: u64) -> Self {
         let mut product = Self::default();
         product.combine(self, |_, amount| amount.saturating_mul(copies));

@@ -38,7 +38,7 @@ fn a_script_saved_on_windows_runs_as_the_clean_one() {
 
 #[test]
 fn the_queue_shows_who_waits_and_why() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::with("--set PriorityType=priority/basic SchedulerType=sched/builtin");
     cluster.ok("sbatch -n7 -J first --wrap 'sleep 300'; sbatch -n2 --wrap true; sbatch -n1 --wrap true
                 sbatch -H --wrap true; sbatch -d afterok:1 --wrap true; sbatch --begin now+1hour --wrap true");
     assert_eq!(

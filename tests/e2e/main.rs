@@ -1,5 +1,6 @@
 //! End-to-end tests: the installed commands, against real daemons, cgroups, HDF5 and DuckDB.
 
+mod accounts;
 mod administration;
 mod cluster;
 mod harness;
@@ -11,6 +12,7 @@ mod options;
 mod placement;
 mod profiles;
 mod recovery;
+mod scheduling;
 mod site;
 mod steps;
 mod tools;

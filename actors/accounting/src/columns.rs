@@ -75,6 +75,7 @@ pub fn of_job(job: &JobRecord) -> Values<'_> {
     put_run(&mut row, &job.run);
     put!(row: job.uid.0, job.gid, &job.user, &job.group, &job.account, &job.partition, job.submitted, job.eligible);
     put!(row: job.time_limit.map(|limit| limit.seconds().map_or(UNLIMITED, |seconds| seconds as i64)), job.priority);
+    put!(row: &job.qos, &job.reservation, &job.licenses, job.billing, job.requested_billing);
     put!(row: job.derived_exit.code, job.derived_exit.signal, job.requested_nodes, job.requested_cpus, job.requested_memory_mb);
     put!(row: &job.constraints, &job.comment, &job.admin_comment, &job.extra, &job.exclusive);
     put!(row: &job.launch_error, &job.wckey, &job.work_dir, &job.input, &job.output, &job.error);
@@ -153,6 +154,11 @@ impl Reader<'_> {
                 .next::<Option<i64>>()?
                 .map(|seconds| seconds.try_into().map_or(TimeLimit::Unlimited, TimeLimit::Seconds)),
             priority: self.next()?,
+            qos: self.next()?,
+            reservation: self.next()?,
+            licenses: self.next()?,
+            billing: self.next()?,
+            requested_billing: self.next()?,
             derived_exit: self.exit()?,
             requested_nodes: self.next()?,
             requested_cpus: self.next()?,

@@ -57,13 +57,16 @@ fn overlaps(from: &str, to: &str, query: &QueryJobs) -> String {
 }
 
 fn conditions(query: &QueryJobs) -> Conditions {
-    let Filter { jobs, users, names, states, partitions, accounts, wckeys, nodes: _ } = &query.filter;
+    let Filter { jobs, users, names, states, partitions, accounts, wckeys, qos, reservations, nodes: _ } =
+        &query.filter;
     let mut all = Conditions::default();
     all.one_of("uid", &users.iter().map(|uid| uid.0).collect_vec());
     all.one_of("name", names);
     all.one_of("partition_name", partitions);
     all.one_of("account", accounts);
     all.one_of("wckey", wckeys);
+    all.one_of("qos", qos);
+    all.one_of("reservation", reservations);
     let ids: BTreeSet<JobId> = jobs.iter().map(|selector| selector.job).collect();
     if !ids.is_empty() {
         all.clauses.push(format!("{} OR {}", among("id", &ids), among("family", &ids)));

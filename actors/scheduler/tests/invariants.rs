@@ -7,15 +7,21 @@ use muster_scheduler::{
     state::State,
 };
 use muster_schemas::{
-    api::scheduler::{Action, Control, Filter, StartStep, Submit},
+    accounts::{Accounts, Association, Edit, Key, Qos},
+    api::{
+        policy::{EditAccounts, Reserve},
+        scheduler::{Action, Control, Filter, StartStep, Submit},
+    },
     codec,
     config::Loader,
-    event::{Event, PartEnd},
+    event::{Change, Event, PartEnd},
     ids::{Incarnation, JobId, Name, Selector, StepId, StepKey, Token, Uid},
-    job::{ArraySpec, Batch, Exit, JobSpec, JobState},
+    job::{ArraySpec, Batch, Exit, JobSpec, JobState, Owner},
     node::{Inventory, Load},
     orders::{EndedPart, Order, Report},
+    quota::{self, Measure, Scope},
     request::{self, Chunk, NodeRange, Request},
+    reservation::Reservation,
     resources::Resources,
     step::{StepRequest, StepSpec},
     text::IndexSet,
@@ -24,7 +30,19 @@ use muster_schemas::{
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 
 const CONFIG: &str = "MinJobAge=100\nProlog=/p\nEpilog=/e\nNodeName=n[0-1] CPUs=4 RealMemory=400\nNodeName=n2 CPUs=8 RealMemory=200\n\
-                      PartitionName=main Nodes=ALL Default=YES\nPartitionName=side Nodes=n[1-2]";
+                      PartitionName=main Nodes=ALL Default=YES\nPartitionName=side Nodes=n[1-2] PriorityTier=2\nLicenses=tool:3\n";
+const LIMITED: &str = "AccountingStorageEnforce=limits\n";
+const POLICIES: [&str; 7] = [
+    "PriorityType=priority/basic",
+    "PriorityType=priority/muster",
+    "PriorityType=priority/basic\nSchedulerType=sched/builtin",
+    "PriorityWeightFairShare=1000\nPriorityWeightJobSize=100\nSelectTypeParameters=CR_CPU_Memory,CR_LLN",
+    "PreemptType=preempt/partition_prio\nPreemptMode=SUSPEND,GANG",
+    "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPriorityType=priority/muster",
+    "PreemptType=preempt/qos\nPreemptMode=REQUEUE",
+];
+const MOST_CPUS: u64 = 12;
+const MOST_JOBS: u64 = 3;
 
 #[derive(Clone, Debug)]
 enum Happening {
@@ -33,6 +51,8 @@ enum Happening {
         tasks: Option<(u32, Option<u32>)>,
         waits_for: Option<(&'static str, u64)>,
         side: bool,
+        is_urgent: bool,
+        seconds: u64,
         /// The request of a second component.
         second: Option<Box<Request>>,
     },
@@ -52,6 +72,11 @@ enum Happening {
     },
     KeeperDies(usize),
     TimePasses(u64),
+    Reserve {
+        node: usize,
+        after: u64,
+        seconds: u64,
+    },
     /// The scheduler comes back from a snapshot.
     Restart,
 }
@@ -64,15 +89,18 @@ fn requests() -> impl Strategy<Value = Request> {
                 Chunk { copies, copies_per_node, nodes, each: Resources::new(cpus, memory), ..Chunk::default() }
             });
     let node = || option::weighted(0.2, (0..3).prop_map(|number| Name::from(format!("n{number}"))));
-    (vec(chunk, 1..3), node(), node(), prop::bool::weighted(0.1)).prop_map(|(chunks, required, excluded, exclusive)| {
-        Request {
+    (vec(chunk, 1..3), node(), node(), prop::bool::weighted(0.1), option::weighted(0.3, 1..4)).prop_map(
+        |(chunks, required, excluded, exclusive, licenses)| Request {
+            licenses: licenses
+                .map(|count| quota::parse_licenses(&format!("tool:{count}")).unwrap())
+                .unwrap_or_default(),
             chunks,
             required: required.into_iter().collect(),
             excluded: excluded.into_iter().collect(),
             exclusive,
             ..Request::default()
-        }
-    })
+        },
+    )
 }
 
 fn happenings() -> impl Strategy<Value = Happening> {
@@ -86,14 +114,15 @@ fn happenings() -> impl Strategy<Value = Happening> {
         Action::Suspend,
     ]);
     prop_oneof![
-        6 => (requests().prop_map(Box::new), option::weighted(0.3, (0..5u32, option::of(1..3u32))), option::weighted(0.3, (kinds, 1..12u64)), any::<bool>(), option::weighted(0.2, requests().prop_map(Box::new)))
-            .prop_map(|(request, tasks, waits_for, side, second)| Happening::Submit { request, tasks, waits_for, side, second }),
+        6 => (requests().prop_map(Box::new), option::weighted(0.3, (0..5u32, option::of(1..3u32))), option::weighted(0.3, (kinds, 1..12u64)), any::<bool>(), option::weighted(0.2, requests().prop_map(Box::new)), any::<bool>(), 100..400u64)
+            .prop_map(|(request, tasks, waits_for, side, second, is_urgent, seconds)| Happening::Submit { request, tasks, waits_for, side, second, is_urgent, seconds }),
         3 => (1..12u64, 1..4u32, any::<bool>()).prop_map(|(job, tasks, exact)| Happening::Step { job, tasks, exact }),
         3 => (1..12u64, option::of(0..5u32), actions).prop_map(|(job, task, action)| Happening::Act { job, task, action }),
         6 => (any::<usize>(), 0..2u8).prop_map(|(which, code)| Happening::PartExits { which, code }),
         1 => (0..3usize).prop_map(Happening::KeeperDies),
         1 => (0..200u64).prop_map(Happening::TimePasses),
         1 => Just(Happening::Restart),
+        1 => (0..3usize, 0..500u64, 60..500u64).prop_map(|(node, after, seconds)| Happening::Reserve { node, after, seconds }),
     ]
 }
 
@@ -109,10 +138,18 @@ struct World {
 }
 
 impl World {
-    fn new() -> Self {
-        let read = |path: &Path| Ok(if path.ends_with("slurm.conf") { CONFIG.into() } else { Vec::new() });
+    fn new(policy: &str, is_limited: bool) -> Self {
+        let config = [CONFIG, if is_limited { LIMITED } else { "" }, policy].concat();
+        let read = |path: &Path| Ok(if path.ends_with("slurm.conf") { config.clone().into() } else { Vec::new() });
         let mut core = Core::new(State::default(), Time::from_seconds(1), Uid::ROOT, "/".into());
         core.configure(Uid::ROOT, Loader::new(read).load(Path::new("/slurm.conf")).unwrap()).unwrap();
+        let mut wanted = Accounts::default();
+        wanted.qos.insert("urgent".into(), Qos { preempts: ["normal".into()].into(), ..Qos::default() });
+        wanted.associations.get_mut(&Key::new("root", "", "")).unwrap().limits =
+            [((Scope::Group, Measure::Tres("cpu".into())), MOST_CPUS), ((Scope::User, Measure::Running), MOST_JOBS)]
+                .into();
+        let edits = core.state.accounts.edits_to(&wanted);
+        core.edit_accounts(EditAccounts { token: Token(0), version: 0, edits, resets: Vec::new() }).unwrap();
         let (journal, running, ever_launched, ever_started) = Default::default();
         let mut world = Self { core, journal, incarnations: [0; 3], running, ever_launched, ever_started, tokens: 0 };
         (0..3).for_each(|node| world.report(node));
@@ -139,13 +176,16 @@ impl World {
         self.tokens += 1;
         let token = Token(self.tokens);
         match happening {
-            Happening::Submit { request, tasks, waits_for, side, second } => {
+            // A job that is resumed by order shares its CPUs, which would hide a displaced one that does.
+            Happening::Act { action: Action::Suspend, .. } if self.core.state.config.settings.scheduling.gang => {}
+            Happening::Submit { request, tasks, waits_for, side, second, is_urgent, seconds } => {
                 let spec = JobSpec {
                     request: *request,
                     partitions: if side { vec!["side".into(), "main".into()] } else { Vec::new() },
                     array: tasks.map(|(last, throttle)| ArraySpec { tasks: (0..=last).collect(), throttle }),
                     batch: Some(Batch::default()),
-                    time_limit: Some(TimeLimit::Seconds(300)),
+                    time_limit: Some(TimeLimit::Seconds(seconds)),
+                    qos: if is_urgent { "urgent" } else { "normal" }.into(),
                     cancel_if_hopeless: Some(true),
                     ..JobSpec::default()
                 };
@@ -157,7 +197,7 @@ impl World {
                     .collect();
                 let script = vec![(self.tokens % 3) as u8].into();
                 let submitted = self.core.submit(
-                    &Account::default(),
+                    &Account { owner: Owner { user: "root".into(), ..Owner::default() }, ..Account::default() },
                     Submit { token, components, spec, script, dependency, ..Submit::default() },
                 );
                 if let Some(job) = submitted.ok().filter(|job| !job.warnings.is_empty()) {
@@ -199,6 +239,12 @@ impl World {
                 self.core.now = self.core.now.plus_seconds(seconds);
                 self.core.forget_old_jobs();
             }
+            Happening::Reserve { node, after, seconds } => {
+                let (start, nodes) = (self.core.now.plus_seconds(after), vec![format!("n{node}").into()]);
+                let reservation =
+                    Reservation { start, seconds, nodes, users: vec!["other".into()], ..Reservation::default() }.into();
+                let _ = self.core.reserve(Reserve::Put { token, reservation, is_new: true, node_count: None });
+            }
             Happening::Restart => {
                 let mut state: State = codec::decode(&codec::encode(&self.core.state)).unwrap();
                 state.rebuild_index();
@@ -209,10 +255,21 @@ impl World {
     }
 
     fn commit(&mut self) {
+        self.core.now = self.core.now.plus_seconds(1);
         self.core.run_timers();
         self.core.schedule();
         let (batch, orders) = self.core.take_batch();
         self.journal.extend(codec::decode::<Vec<Event>>(&codec::encode(&batch.events)).unwrap());
+        for event in &batch.events {
+            let Change::JobStarted { time_limit, shares, .. } = &event.change else { continue };
+            let (now, end) = (self.core.now, time_limit.after(self.core.now).unwrap());
+            let mut in_the_way =
+                self.core.state.reservations.values().filter(|other| other.start < end && other.end() > now);
+            assert!(
+                in_the_way.all(|other| shares.iter().all(|share| !other.nodes.contains(&share.node))),
+                "a job runs into a reservation"
+            );
+        }
         let is_heard = |to: &Dispatch| to.incarnation.0 == self.incarnations[to.node[1..].parse::<usize>().unwrap()];
         for dispatch in orders.into_iter().filter(is_heard) {
             if let Order::Launch(launch) = codec::decode(&dispatch.order).unwrap() {
@@ -225,6 +282,18 @@ impl World {
         }
         check(&self.core.state);
     }
+
+    /// Lets all that runs end, and all reservations pass.
+    fn drain(&mut self) {
+        while !self.running.is_empty() || !self.core.state.reservations.is_empty() {
+            if self.running.is_empty() {
+                self.happen(Happening::TimePasses(100))
+            } else {
+                self.end_part(0, 0)
+            }
+            self.commit();
+        }
+    }
 }
 
 /// The shares fit in `room`, and no CPU is in two of them.
@@ -233,7 +302,11 @@ fn check_shares<'a>(
     room: &Resources,
     may_use: impl Fn(u32) -> bool,
 ) {
-    assert!(shares.clone().map(|share| &share.resources).sum::<Resources>().fits_in(room));
+    assert!(
+        shares.clone().map(|share| &share.resources).sum::<Resources>().fits_in(room),
+        "{:?}",
+        shares.collect::<Vec<_>>()
+    );
     let mut given = HashSet::new();
     for share in shares {
         assert_eq!(u64::from(share.cpu_ids.len()), share.resources.cpus);
@@ -248,10 +321,24 @@ fn check(state: &State) {
     for node in &state.config.nodes {
         // A suspended job has no CPUs, and one that is ended while suspended takes them back to die on.
         let shares = holding()
-            .filter(|job| job.pauses == Default::default())
+            .filter(|job| {
+                if state.config.settings.scheduling.gang {
+                    job.state == JobState::Running
+                } else {
+                    job.pauses == Default::default()
+                }
+            })
             .flat_map(|job| &job.shares)
             .filter(|share| share.node == node.name);
         check_shares(shares, &node.resources, |cpu| u64::from(cpu) < node.resources.cpus);
+    }
+    assert!(holding().map(|job| job.spec.request.licenses.get("license/tool")).sum::<u64>() <= 3);
+    if state.config.settings.scheduling.enforces("limits") && state.accounts.version == 1 {
+        let counted = || holding().filter(|job| job.state != JobState::Completing);
+        assert!(
+            counted().count() as u64 <= MOST_JOBS
+                && counted().map(|job| job.resources().cpus).sum::<u64>() <= MOST_CPUS
+        );
     }
     for job in holding() {
         let (request, has) = (&job.spec.request, |node: &Name| job.shares.iter().any(|share| share.node == *node));
@@ -271,7 +358,7 @@ fn check(state: &State) {
 
 #[test]
 fn an_old_allocation_can_still_be_abandoned() {
-    let mut world = World::new();
+    let mut world = World::new("", false);
     let request =
         Request { chunks: vec![Chunk { each: Resources::new(1, 1), ..Chunk::default() }], ..Request::default() };
     let submit = Submit { token: Token(0), spec: JobSpec { request, ..JobSpec::default() }, ..Submit::default() };
@@ -285,11 +372,11 @@ fn an_old_allocation_can_still_be_abandoned() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 300, failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 600, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn nothing_is_given_twice_or_leaked_every_job_ends_and_replay_agrees(history in vec(happenings(), 0..60)) {
-        let mut world = World::new();
+    fn nothing_is_given_twice_or_leaked_every_job_ends_and_replay_agrees(history in vec(happenings(), 0..60), policy in prop::sample::select(&POLICIES[..]), is_limited: bool) {
+        let mut world = World::new(policy, is_limited);
         for happening in history {
             world.happen(happening);
             world.commit();
@@ -300,17 +387,21 @@ proptest! {
         let filter = Filter { states: vec![JobState::Suspended], ..Filter::default() };
         world.core.control(Uid::ROOT, &[], Control { filter, action: Action::Resume });
         world.commit();
-        while !world.running.is_empty() {
-            world.end_part(0, 0);
-            world.commit();
-        }
+        world.drain();
+        // Some ask for more than the limits ever allow.
+        let edits = vec![Edit::Association(Key::new("root", "", ""), Some(Association::default()))];
+        world.core.edit_accounts(EditAccounts { token: Token(u64::MAX), version: 1, edits, resets: Vec::new() }).unwrap();
+        world.commit();
+        world.drain();
         let state = &world.core.state;
         let stuck: Vec<_> = state.jobs.values().filter(|job| !job.state.is_final()).map(|job| (job.display_id(), job.state, &job.dependency)).collect();
-        prop_assert!(stuck.is_empty(), "{stuck:?}");
+        prop_assert!(stuck.is_empty(), "{policy} {is_limited} {stuck:?}");
         prop_assert!(state.index.nodes.iter().all(|node| node.room.allocated == Resources::default() && node.parts.is_empty()));
 
         let mut replayed = State::default();
         world.journal.iter().for_each(|event| replayed.apply(event));
         prop_assert_eq!((&replayed.jobs, &replayed.steps, &replayed.blobs), (&state.jobs, &state.steps, &state.blobs));
+        let learned = |state: &State| codec::encode(&(&state.usage, &state.habits, &state.accounts));
+        prop_assert_eq!(learned(&replayed), learned(state));
     }
 }

@@ -55,7 +55,7 @@ impl Wishes {
             (name, machine::cpus()?.len() as u64, machine::memory_mb()?.0)
         };
         Ok(format!(
-            "# After an edit, run `muster up` or `scontrol reconfigure`.\nClusterName=muster\nScronParameters=enable\nDefMemPerCPU={}\n\
+            "# After an edit, run `muster up` or `scontrol reconfigure`.\nClusterName=muster\nPriorityType=priority/muster\nScronParameters=enable\nDefMemPerCPU={}\n\
              NodeName={names} CPUs={cpus} RealMemory={memory}\nPartitionName=main Nodes=ALL Default=YES\n",
             (memory / cpus).max(1)
         ))
@@ -105,6 +105,12 @@ fn parse(dir: &ClusterDir, text: &str) -> Result<Config> {
         "every node runs on this host, which can have at most {MAX_LOCAL_NODES}"
     );
     Ok(config)
+}
+
+/// A new cluster's, with these settings.
+pub fn for_simulation(set: Vec<String>) -> Result<Config> {
+    let wishes = Wishes { nodes: Some(1), cpus: None, mem: None, gpus: None, set };
+    parse(&ClusterDir(PathBuf::new()), &wishes.edited(wishes.template()?)?)
 }
 
 /// The file as it is and as it should be.

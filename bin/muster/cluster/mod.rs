@@ -1,10 +1,12 @@
-//! `muster up`, `env`, `down`, `status` and `check`.
+//! `muster up`, `env`, `down`, `status`, `check`, `why` and `simulate`.
 
 mod check;
 mod configure;
 mod down;
+mod simulate;
 mod status;
 mod up;
+mod why;
 
 use std::{io::Write, path::PathBuf};
 
@@ -50,6 +52,10 @@ enum Verb {
     },
     /// List each key of a slurm.conf as honoured, irrelevant or unsupported; exit 1 if any is unsupported
     Check { file: Option<PathBuf> },
+    /// Say what a job waits for, or why it ended
+    Why { job: muster_schemas::ids::Selector },
+    /// Replay a log of jobs through the scheduler in virtual time, and print waits, slowdown and utilisation
+    Simulate(simulate::Simulation),
     /// List the names under which this program is a Slurm command
     Commands,
 }
@@ -80,6 +86,8 @@ pub fn run() -> Result<u8> {
                 &file.or(std::env::var_os("SLURM_CONF").map(PathBuf::from)).unwrap_or(locate::cluster().config()),
             );
         }
+        Verb::Why { job } => why::run(job)?,
+        Verb::Simulate(simulation) => simulate::run(simulation)?,
         Verb::Commands => crate::slurm::COMMANDS.iter().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
     }
     Ok(0)

@@ -1,7 +1,10 @@
 //! Keeps `docs/compatibility.md` equal to the tables. `UPDATE_DOCS=1 deploy/test compatibility` writes it.
 
 use itertools::Itertools;
-use muster_schemas::config::keys::{HINTS, KEYS, Meaning};
+use muster_schemas::config::{
+    TUNING_HINTS,
+    keys::{self, HINTS, Meaning},
+};
 
 use super::{fields::*, *};
 
@@ -18,12 +21,12 @@ fn columns<R>(title: &str, fields: &[Field<R>]) -> String {
 }
 
 fn page() -> String {
-    let fixed = KEYS.iter().filter_map(|key| {
+    let fixed = keys::all().filter_map(|key| {
         if let Meaning::Fixed(values) = key.meaning { Some(format!("{}={}", key.name, values[0])) } else { None }
     });
     let sections = [
         "# Compatibility\n\nThis page is generated from the option, field and key tables. What Slurm 26.05 has and is not listed as there \
-         is refused by name.\nThese commands are missing: `sacctmgr`, `sprio`, `sreport` and `sshare`.\n[Commands](commands.md) has the differences in behaviour.\n"
+         is refused by name.\nThe command `sreport` is missing.\n[Commands](commands.md) has the differences in behaviour.\n"
             .into(),
         submit::SBATCH.describe(),
         submit::SRUN.describe(),
@@ -40,11 +43,19 @@ list("Keys of a job's update", scontrol::update::JOB_KEYS.split(' ')),
 sattach::SATTACH.describe(), sbcast::SBCAST.describe(), scrontab::SCRONTAB.describe(), sdiag::SDIAG.describe(), strigger::STRIGGER.describe(),
         sacct::SACCT.describe(),
         columns("Columns", accounted::of_sacct()),
+        sacctmgr::SACCTMGR.describe(),
+        columns("Columns", sacctmgr::FIELDS),
+        list("Refused commands", sacctmgr::UNSUPPORTED.split(' ')),
+        sprio::SPRIO.describe(),
+        columns("Columns", sprio::FIELDS),
+        sshare::SSHARE.describe(),
+        columns("Columns", sshare::FIELDS),
         sstat::SSTAT.describe(),
         "**Columns:** those of `sacct`, and `Pids`\n\n## slurm.conf\n".into(),
-        list("Honoured", KEYS.iter().filter(|key| matches!(key.meaning, Meaning::Setting(..))).map(|key| key.name)),
+        list("Honoured", keys::all().filter(|key| matches!(key.meaning, Meaning::Setting(..))).map(|key| key.name)),
         list("Accepted only with this meaning", fixed.collect_vec().iter().map(|setting| &**setting)),
         list("Hints with no effect", HINTS.split(' ')),
+        list("Hints in SchedulerParameters", TUNING_HINTS.split(' ')),
     ];
     sections.join("\n")
 }

@@ -2,9 +2,10 @@
 
 #[cfg(test)]
 mod compatibility;
-mod fields;
+pub mod fields;
 mod json;
 mod sacct;
+mod sacctmgr;
 mod salloc;
 mod sattach;
 mod sbatch;
@@ -17,8 +18,10 @@ mod seff;
 mod sieves;
 mod signals;
 mod sinfo;
+mod sprio;
 mod squeue;
 mod srun;
+mod sshare;
 mod sstat;
 mod strigger;
 mod submit;
@@ -31,6 +34,7 @@ type Run = fn(Vec<OsString>) -> anyhow::Result<u8>;
 
 pub const COMMANDS: &[(&str, Run)] = &[
     ("sacct", sacct::run),
+    ("sacctmgr", sacctmgr::run),
     ("salloc", salloc::run),
     ("sattach", sattach::run),
     ("sbatch", sbatch::run),
@@ -41,8 +45,10 @@ pub const COMMANDS: &[(&str, Run)] = &[
     ("sdiag", sdiag::run),
     ("seff", seff::run),
     ("sinfo", sinfo::run),
+    ("sprio", sprio::run),
     ("squeue", squeue::run),
     ("srun", srun::run),
+    ("sshare", sshare::run),
     ("sstat", sstat::run),
     ("strigger", strigger::run),
 ];

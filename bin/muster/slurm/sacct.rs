@@ -113,6 +113,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.how.parsable, true)),
     flag("P,parsable2", "delimited")
         .does(|o, _| put(&mut o.how.parsable, false)),
+    value("q,qos", "names", "only jobs of these QOS")
+        .does(|o, v| add(&mut o.query.filter.qos, items(&v.to_lowercase()))),
     value("r,partition", "partitions", "only jobs in these partitions")
         .does(|o, v| add(&mut o.query.filter.partitions, items(v))),
     value("S,starttime", "time", "the start of the window")
@@ -152,7 +154,7 @@ const TABLE: &[Opt<Options>] = &[
 ];
 
 pub(super) static SACCT: Command<Options> =
-    Command::new("sacct", "", TABLE, "x,associations c,completion f,file F,flags q,qos R,reason whole-hetjob");
+    Command::new("sacct", "", TABLE, "x,associations c,completion f,file F,flags R,reason whole-hetjob");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (

@@ -53,6 +53,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.names, [v.into()])),
     value("w,nodelist", "hosts", "only jobs on these nodes")
         .does(|o, v| add(&mut o.filter.nodes, values::hosts(v)?)),
+    value("q,qos", "name", "only jobs of this QOS").from(&["SCANCEL_QOS"])
+        .does(|o, v| add(&mut o.filter.qos, items(&v.to_lowercase()))),
+    value("R,reservation", "name", "only jobs in this reservation")
+        .does(|o, v| add(&mut o.filter.reservations, items(v))),
     value("p,partition", "partition", "only jobs in this partition").from(&["SCANCEL_PARTITION"])
         .does(|o, v| add(&mut o.filter.partitions, items(v))),
     flag("Q,quiet", "say nothing of jobs that have ended")
@@ -80,7 +84,7 @@ const TABLE: &[Opt<Options>] = &[
 ];
 
 pub(super) static SCANCEL: Command<Options> =
-    Command::new("scancel", "[job_id[_array_id][.step_id]...]", TABLE, "q,qos R,reservation sibling");
+    Command::new("scancel", "[job_id[_array_id][.step_id]...]", TABLE, "sibling");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (Options { mut filter, has_states, signal, target, admin_comment, clusters, asks, quiet, verbose }, operands) =
@@ -141,7 +145,7 @@ fn confirmed(client: &mut Client, mut filter: Filter, verb: &str) -> Result<Vec<
     let (step, mut answers, mut chosen) =
         (filter.jobs.iter().find_map(|job| job.step), std::io::stdin().lines(), Vec::new());
     filter.states = Some(filter.states).filter(|states| !states.is_empty()).unwrap_or(JobState::LIVE.into());
-    for job in client.call(&ListJobs { filter, with_hidden: true, with_steps: false })?.jobs.0 {
+    for job in client.call(&ListJobs { with_forecast: false, filter, with_hidden: true, with_steps: false })?.jobs.0 {
         let selector = Selector { step, ..job.display_id().parse()? };
         let noun = if step.is_some() { "step_id" } else { "job_id" };
         write!(

@@ -68,6 +68,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         pending,
         running,
         passes,
+        backfilled,
         by_verb,
         by_user,
     } = &counts;
@@ -84,7 +85,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         let statistics = json!({
             "req_time": json::time(style.now), "req_time_start": json::time(*since), "job_states_ts": json::time(style.now),
             "jobs_submitted": submitted, "jobs_started": started, "jobs_completed": completed, "jobs_canceled": cancelled,
-            "jobs_failed": failed, "jobs_pending": pending, "jobs_running": running,
+            "bf_backfilled_jobs": backfilled, "jobs_failed": failed, "jobs_pending": pending, "jobs_running": running,
             "schedule_cycle_max": passes.longest_us, "schedule_cycle_last": passes.last_us, "schedule_cycle_sum": passes.total_us,
             "schedule_cycle_total": passes.count, "schedule_cycle_mean": passes.mean_us(), "schedule_cycle_per_minute": per_minute,
             "schedule_queue_length": pending, "rpcs_by_message_type": verbs.collect_vec(), "rpcs_by_user": users.collect_vec(),
@@ -109,6 +110,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     )?;
     writeln!(out, "\tTotal cycles: {}\n\tMean cycle:   {}", passes.count, passes.mean_us())?;
     writeln!(out, "\tCycles per minute: {per_minute}\n\tLast queue length: {pending}")?;
+    writeln!(out, "\nBackfilling stats\n\tTotal backfilled jobs (since last stats cycle start): {backfilled}")?;
     let figures = |timings: &Timings| {
         format!("count:{:<6} ave_time:{:<6} total_time:{}", timings.count, timings.mean_us(), timings.total_us)
     };

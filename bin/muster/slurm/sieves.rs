@@ -11,6 +11,7 @@ use muster_schemas::{
 #[derive(Default)]
 pub struct QueueSieve {
     pub not_of: Option<Uid>,
+    pub licenses: muster_schemas::resources::Resources,
     pub running_over_seconds: Option<u64>,
     pub running_under_seconds: Option<u64>,
 }
@@ -18,7 +19,9 @@ pub struct QueueSieve {
 impl QueueSieve {
     pub fn passes(&self, job: &Job, now: Time) -> bool {
         let running = (job.state == JobState::Running).then(|| job.run_seconds(now));
+        let licenses = &self.licenses.named;
         self.not_of != Some(job.uid())
+            && (licenses.is_empty() || licenses.keys().any(|name| job.spec.request.licenses.get(name) > 0))
             && self.running_over_seconds.is_none_or(|bound| running.is_some_and(|seconds| seconds >= bound))
             && self.running_under_seconds.is_none_or(|bound| running.is_some_and(|seconds| seconds < bound))
     }

@@ -29,8 +29,8 @@ use super::{
 };
 
 /// Slurm's states that no Muster node is ever in.
-const ABSENT_STATES: &str = "future reserved resv planned blocked cloud powering_down powered_down power_down \
-                             powering_up power_up inval maint reboot reboot^ external dynamic_future dynamic_norm";
+const ABSENT_STATES: &str = "future planned blocked cloud powering_down powered_down power_down \
+                             powering_up power_up inval reboot reboot^ external dynamic_future dynamic_norm";
 
 #[derive(Default)]
 pub(super) struct Options {
@@ -48,6 +48,7 @@ pub(super) struct Options {
     by_node: bool,
     summarize: bool,
     reasons: bool,
+    reservations: bool,
     no_header: bool,
     interval: Option<u64>,
     list_fields: bool,
@@ -85,6 +86,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.no_header, true)),
     value("p,partition", "partitions", "only these partitions").from(&["SINFO_PARTITION"])
         .does(|o, v| add(&mut o.partitions, items(v))),
+    flag("T,reservation", "reservations instead of nodes")
+        .does(|o, _| put(&mut o.reservations, true)),
     flag("r,responding", "only nodes that respond")
         .does(|o, _| put(&mut o.responding, true)),
     value("S,sort", "fields", "sort by these letters").from(&["SINFO_SORT"])
@@ -109,7 +112,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.notation, Notation::Yaml)),
 ];
 
-pub(super) static SINFO: Command<Options> = Command::new("sinfo", "", TABLE, "T,reservation");
+pub(super) static SINFO: Command<Options> = Command::new("sinfo", "", TABLE, "");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (options, operands) = SINFO.read(arguments)?;
@@ -137,6 +140,11 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     )?;
     let mut client = locate::connect()?;
     values::repeatedly(options.interval, || {
+        if options.reservations {
+            let all = client.call(&muster_schemas::api::policy::ListReservations {})?;
+            let lines = super::scontrol::reservations::table(&all, !options.no_header, &Style::new(Units::Fitting));
+            return Ok(lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"))?);
+        }
         print(client.call(&ListNodes { hide: !options.all && options.partitions.is_empty() })?, &options, &layout)
     })
 }

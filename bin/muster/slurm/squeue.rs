@@ -22,7 +22,7 @@ use muster_schemas::{
 
 use super::{
     fields::{
-        Style, Units, jobs,
+        Field, Style, Units, jobs,
         layout::{self, Format, Layout},
         steps::{self, StepRow},
     },
@@ -97,6 +97,12 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.sieve.not_of, users::me())),
     value("p,partition", "partitions", "only jobs in these partitions").from(&["SQUEUE_PARTITION"])
         .does(|o, v| add(&mut o.filter.partitions, items(v))),
+    value("q,qos", "names", "only jobs of these QOS").from(&["SQUEUE_QOS"])
+        .does(|o, v| add(&mut o.filter.qos, items(&v.to_lowercase()))),
+    value("R,reservation", "name", "only jobs in this reservation")
+        .does(|o, v| add(&mut o.filter.reservations, items(v))),
+    value("L,licenses", "names", "only jobs that ask for one of these licenses").from(&["SQUEUE_LICENSES"])
+        .does(|o, v| put(&mut o.sieve.licenses, muster_schemas::quota::parse_licenses(v)?)),
     value("running-over", "time", "only jobs that have been running this long")
         .does(|o, v| put(&mut o.sieve.running_over_seconds, duration::parse_seconds(v)?)),
     value("running-under", "time", "only running jobs that started less than this long ago")
@@ -129,8 +135,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(hint),
 ];
 
-pub(super) static SQUEUE: Command<Options> =
-    Command::new("squeue", "", TABLE, "L,licenses q,qos R,reservation sibling");
+pub(super) static SQUEUE: Command<Options> = Command::new("squeue", "", TABLE, "sibling");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (mut options, operands) = SQUEUE.read(arguments)?;
@@ -149,7 +154,19 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
 }
 
 fn print(client: &mut Client, options: &Options) -> Result<()> {
+    let default = match options {
+        Options { steps: true, .. } => "%.15i %.8j %.9P %.8u %.9M %N",
+        Options { only_state: true, .. } => "%.18i %.2t",
+        Options { start: true, .. } => "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
+        Options { long: true, .. } => "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
+        _ => "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R",
+    };
+    let format = options.format.clone().unwrap_or(Format::Letters(default.into()));
+    let foretells = |field: &Field<Job>| matches!(field.letter, Some('S' | 'Y' | 'e'));
+    let with_forecast =
+        !options.steps && Layout::parse(&format, jobs::FIELDS)?.columns.iter().any(|column| foretells(column.field));
     let mut listing = client.call(&ListJobs {
+        with_forecast: with_forecast || options.start,
         filter: options.filter.clone(),
         with_steps: options.steps,
         with_hidden: options.all,
@@ -175,14 +192,6 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
         }
         .map(drop);
     }
-    let default = match options {
-        Options { steps: true, .. } => "%.15i %.8j %.9P %.8u %.9M %N",
-        Options { only_state: true, .. } => "%.18i %.2t",
-        Options { start: true, .. } => "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
-        Options { long: true, .. } => "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
-        _ => "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R",
-    };
-    let format = options.format.clone().unwrap_or(Format::Letters(default.into()));
     let with_header = !options.no_header;
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     if with_header && (options.long || options.interval.is_some()) {
@@ -204,9 +213,9 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
         // Slurm's default order, `P,t,-p`, without making text of every key.
         let partition = |job: &Job| job.partition.clone().or_else(|| job.spec.partitions.first().cloned());
         rows.sort_by_cached_key(|job| {
-            (partition(job), job.state.abbreviation(), std::cmp::Reverse(job.priority()), job.array_task())
+            (partition(job), job.state.abbreviation(), std::cmp::Reverse(job.priority), job.array_task())
         });
-        if let Some(keys) = &options.sort {
+        if let Some(keys) = options.sort.as_deref().or(options.start.then_some("S")) {
             layout::sort(&mut rows, keys, jobs::FIELDS, &style)?;
         }
         Layout::parse(&format, jobs::FIELDS)?.print(&mut out, &rows, &style, with_header)?;

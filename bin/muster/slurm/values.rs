@@ -18,7 +18,7 @@ use muster_schemas::{
 };
 
 /// Slurm's states that no Muster job is ever in. Scripts list them, and they match nothing.
-const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING PR PREEMPTED RD RESV_DEL_HOLD RF REQUEUE_FED RH \
+const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING RD RESV_DEL_HOLD RF REQUEUE_FED RH \
                              REQUEUE_HOLD RS RESIZING RV REVOKED SI SIGNALING SO STAGE_OUT ST STOPPED EXPEDITING";
 
 pub fn states(list: &str) -> Result<Vec<JobState>> {
@@ -35,6 +35,18 @@ pub fn states(list: &str) -> Result<Vec<JobState>> {
         }
     }
     Ok(states)
+}
+
+/// The one of these words that `typed` is, or is the start of. Where several begin so, the first listed.
+pub fn among(typed: &str, words: impl Iterator<Item = &'static str>) -> Option<&'static str> {
+    let begins = |word: &&str| {
+        !typed.is_empty() && word.get(..typed.len()).is_some_and(|start| start.eq_ignore_ascii_case(typed))
+    };
+    words.filter(begins).min_by_key(|word| word.len() != typed.len())
+}
+
+pub fn keyword(typed: &str, words: &'static str) -> Option<&'static str> {
+    among(typed, words.split(' '))
 }
 
 pub fn time(text: &str, lean: Lean) -> Result<Time> {

@@ -2,6 +2,7 @@
 
 pub mod accounting;
 pub mod node;
+pub mod policy;
 mod refusal;
 pub mod scheduler;
 

@@ -19,6 +19,22 @@ pub enum Refusal {
     NotStarted,
     #[error("Job is no longer pending execution")]
     NotPending,
+    #[error("Invalid account or account/partition combination specified: {0}")]
+    Account(String),
+    #[error("Invalid qos specification: {0}")]
+    Qos(String),
+    #[error("Invalid wckey specification: {0}")]
+    Wckey(String),
+    #[error("Invalid license specification: {0}")]
+    License(String),
+    #[error("Job violates accounting/QOS policy (job submit limit, user's size and/or time limits): {limit}")]
+    Policy { reason: String, limit: String },
+    #[error("Requested reservation is invalid: {0}")]
+    Reservation(String),
+    #[error("Access denied to requested reservation")]
+    ReservationDenied,
+    #[error("Requested nodes are busy: {0}")]
+    NodesBusy(String),
     #[error("Job is not suspended")]
     NotSuspended,
     #[error("Operation not permitted on individual component of heterogeneous job")]

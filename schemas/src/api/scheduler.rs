@@ -173,6 +173,8 @@ pub struct Filter {
     pub partitions: Vec<String>,
     pub accounts: Vec<String>,
     pub wckeys: Vec<String>,
+    pub qos: Vec<String>,
+    pub reservations: Vec<String>,
     pub nodes: Vec<Name>,
 }
 
@@ -247,6 +249,11 @@ pub struct JobUpdate {
 #[serde(default)]
 pub struct PendingUpdate {
     pub account: Option<String>,
+    pub qos: Option<String>,
+    /// An empty name is none.
+    pub reservation: Option<Name>,
+    pub licenses: Option<crate::resources::Resources>,
+    pub switches: Option<(u32, Option<u32>)>,
     pub partitions: Option<Vec<Name>>,
     pub nice: Option<i32>,
     pub begin: Option<Time>,
@@ -270,6 +277,12 @@ pub struct PendingUpdate {
     pub excluded: Option<Vec<Name>>,
 }
 
+impl PendingUpdate {
+    pub fn names_files(&self) -> bool {
+        self.work_dir.is_some() || self.files.iter().any(Option::is_some)
+    }
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ListJobs {
@@ -277,6 +290,8 @@ pub struct ListJobs {
     pub with_steps: bool,
     /// Those in partitions that are hidden, or closed to the caller, as well.
     pub with_hidden: bool,
+    /// Work out when the pending jobs will start.
+    pub with_forecast: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -376,6 +391,8 @@ pub struct Diagnosis {
     pub since: Time,
     pub submitted: u64,
     pub started: u64,
+    /// Started ahead of a job that waits.
+    pub backfilled: u64,
     pub completed: u64,
     pub cancelled: u64,
     pub failed: u64,

@@ -89,6 +89,7 @@ impl Config {
             let mut partition = ours.clone();
             take_edits!(partition, old, new; nodes, is_default, state, max_time, default_time, min_nodes, max_nodes, default_memory);
             take_edits!(partition, old, new; max_memory, max_cpus_per_node, overtime, sharing, owner_only, is_hidden, alternate, access);
+            take_edits!(partition.policy, old.policy, new.policy; tier, job_factor, qos, billing, least_loaded, needs_reservation, preempt_mode, grace_seconds);
             config.put_partition(partition);
         }
         config.partitions.iter_mut().for_each(|partition| partition.nodes.retain(|name| new_nodes.contains_key(name)));

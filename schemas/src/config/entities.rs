@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use itertools::Itertools;
 
 use super::{
-    Memory, NodeConfig, PartitionConfig, PartitionState, Sharing,
+    Memory, NodeConfig, PartitionConfig, PartitionState, PreemptMode, Sharing,
     keys::{default_memory, flag, number, overtime},
+    scheduling::parse_weights,
 };
 use crate::{
     ids::Name,
@@ -177,9 +178,16 @@ pub(super) fn partition(
             "allocnodes" => partition.access.hosts = hostlist::expand(if is("all") { "" } else { text })?,
             "rootonly" => partition.access.root_only = flag(text)?,
             "disablerootjobs" => partition.access.no_root_jobs = flag(text)?,
-            "exclusive" | "lln" | "reqresv" => return Ok(is("no")),
-            "prioritytier" | "priorityjobfactor" => return Ok(text == "1"),
-            "preemptmode" => return Ok(is("off")),
+            "exclusive" => return Ok(is("no")),
+            "lln" => partition.policy.least_loaded = flag(text)?,
+            "reqresv" => partition.policy.needs_reservation = flag(text)?,
+            "prioritytier" => partition.policy.tier = number(text, 0..=65_533)?,
+            "priorityjobfactor" => partition.policy.job_factor = number(text, 0..=65_533)?,
+            "priority" => [partition.policy.tier, partition.policy.job_factor] = [number(text, 0..=65_533)?; 2],
+            "qos" => partition.policy.qos = names(&text.to_lowercase()).pop(),
+            "tresbillingweights" => partition.policy.billing = parse_weights(text)?,
+            "preemptmode" => partition.policy.preempt_mode = Some(PreemptMode::parse(text)?.0),
+            "gracetime" => partition.policy.grace_seconds = number(text, 0..=u32::MAX)?,
             _ => return Ok(false),
         }
         Ok(true)

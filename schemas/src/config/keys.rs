@@ -13,7 +13,7 @@ use crate::{
     time::TimeLimit,
 };
 
-const NULL: &str = "(null)";
+pub(super) const NULL: &str = "(null)";
 
 pub struct Key {
     pub name: &'static str,
@@ -27,7 +27,7 @@ pub enum Meaning {
     Fixed(&'static [&'static str]),
 }
 
-const fn setting(
+pub(super) const fn setting(
     name: &'static str,
     set: fn(&mut Settings, &str) -> Result<(), Invalid>,
     show: fn(&Settings) -> Option<String>,
@@ -117,9 +117,30 @@ pub fn hint(name: &str) -> Option<&'static str> {
     HINTS.split(' ').find(|hint| hint.eq_ignore_ascii_case(name))
 }
 
-pub static KEYS: &[Key] = &[
-    fixed("AccountingStorageEnforce", &["none"]),
-    fixed("AccountingStorageTRES", &["cpu,mem,energy,node,billing,fs/disk,vmem,pages"]),
+pub fn all() -> impl Iterator<Item = &'static Key> {
+    KEYS.iter().chain(super::scheduling::KEYS)
+}
+
+pub const TRACKED: &str = "cpu,mem,energy,node,billing,fs/disk,vmem,pages";
+
+static KEYS: &[Key] = &[
+    fixed("TrackWCKey", &["no", "yes"]),
+    // Whatever is counted can be limited, whether or not it is named here.
+    setting(
+        "AccountingStorageTRES",
+        |settings, text| {
+            let more = text
+                .to_lowercase()
+                .split(',')
+                .filter(|name| !TRACKED.split(',').any(|known| known == *name))
+                .map(|name| format!(",{name}"))
+                .join("");
+            more.split(',').skip(1).try_for_each(|name| crate::quota::parse_tres(&format!("{name}=1")).map(drop))?;
+            settings.inert.insert("AccountingStorageTRES".into(), TRACKED.to_owned() + &more);
+            Ok(())
+        },
+        |settings| Some(settings.inert.get("AccountingStorageTRES").map_or(TRACKED, |text| text).into()),
+    ),
     fixed("AccountingStorageType", &["accounting_storage/slurmdbd", "accounting_storage/none"]),
     fixed("AcctGatherEnergyType", &["acct_gather_energy/rapl", "acct_gather_energy/none"]),
     fixed("AcctGatherProfileType", &["acct_gather_profile/hdf5"]),
@@ -173,8 +194,6 @@ pub static KEYS: &[Key] = &[
     number!("MaxStepCount", max_step_count, 1..=u32::MAX, ""),
     number!("MinJobAge", min_job_age_seconds, 0..=u32::MAX, " sec"),
     fixed("MpiDefault", &["none"]),
-    fixed("PreemptMode", &["OFF"]),
-    fixed("PriorityType", &["priority/basic"]),
     fixed("ProctrackType", &["proctrack/cgroup", "proctrack/linuxproc", "proctrack/pgid"]),
     setting(
         "ProfileHDF5Default",
@@ -186,7 +205,6 @@ pub static KEYS: &[Key] = &[
         |settings, text| absolute(text).map(|path| settings.profile_dir = Some(path)),
         |settings| settings.profile_dir.as_ref().map(|dir| dir.display().to_string()),
     ),
-    fixed("SchedulerType", &["sched/builtin"]),
     setting(
         "SelectType",
         |settings, text| {
@@ -202,7 +220,12 @@ pub static KEYS: &[Key] = &[
     ),
     setting("SelectTypeParameters", set_selection, |settings| {
         let unit = ["_CPU", "_CORE", "_SOCKET", ""][settings.allocation_unit as usize];
-        Some(format!("CR{unit}{}", if settings.count_memory { "_MEMORY" } else { "" }))
+        let more = [
+            (settings.count_memory, "_MEMORY"),
+            (settings.scheduling.least_loaded, ",CR_LLN"),
+            (settings.scheduling.packs_steps, ",CR_PACK_NODES"),
+        ];
+        Some(format!("CR{unit}{}", more.iter().filter(|word| word.0).map(|word| word.1).join("")))
     }),
     program!("Prolog", programs.prolog),
     program!("Epilog", programs.epilog),
@@ -289,7 +312,9 @@ pub static KEYS: &[Key] = &[
     ),
     setting(
         "PrivateData",
-        |settings, text| words(text, "none jobs reservations").map(|kinds| settings.private = kinds),
+        |settings, text| {
+            words(text, "none accounts events jobs reservations usage users").map(|kinds| settings.private = kinds)
+        },
         |settings| Some(or(settings.private.iter().join(","), "none")),
     ),
     number!("SlurmdTimeout", node_timeout_seconds, 15..=65_533, " sec"),
@@ -304,25 +329,20 @@ pub static KEYS: &[Key] = &[
             "task/none",
         ],
     ),
-    fixed("TopologyPlugin", &["topology/flat", "topology/default", "topology/none"]),
     fixed("AllowSpecResourcesUsage", &["no"]),
     fixed("BurstBufferType", &[NULL]),
     fixed("GresTypes", &[NULL]),
     fixed("JobCompType", &["jobcomp/none"]),
     fixed("JobSubmitPlugins", &[NULL]),
     fixed("LaunchParameters", &[NULL]),
-    fixed("Licenses", &[NULL]),
     fixed("NodeFeaturesPlugins", &[NULL]),
-    fixed("PreemptType", &[NULL, "preempt/none"]),
-    fixed("SchedulerParameters", &[NULL]),
     fixed("SlurmctldParameters", &[NULL]),
     fixed("SwitchType", &[NULL, "switch/none"]),
-    fixed("TrackWCKey", &["no"]),
 ];
 
 impl Key {
     pub fn find(name: &str) -> Option<&'static Self> {
-        KEYS.iter().find(|key| key.name.eq_ignore_ascii_case(name))
+        all().find(|key| key.name.eq_ignore_ascii_case(name))
     }
 
     pub(super) fn set(&self, settings: &mut Settings, text: &str) -> Result<(), String> {
@@ -347,12 +367,12 @@ impl Key {
     }
 }
 
-fn or(text: String, if_empty: &str) -> String {
+pub(super) fn or(text: String, if_empty: &str) -> String {
     if text.is_empty() { if_empty.into() } else { text }
 }
 
 /// The items of a list in lower case, each of which must be among `known`.
-fn words(text: &str, known: &str) -> Result<BTreeSet<String>, Invalid> {
+pub(super) fn words(text: &str, known: &str) -> Result<BTreeSet<String>, Invalid> {
     let word = |item: &str| {
         let found = known.split(' ').find(|word| word.eq_ignore_ascii_case(item));
         found.map(String::from).ok_or_else(|| Invalid::new("or unsupported value", item))
@@ -365,15 +385,15 @@ fn shown_back(settings: &mut Settings, key: &str, text: &str, known: &str) -> Re
     words(text, known).map(|_| _ = settings.inert.insert(key.into(), text.into()))
 }
 
-fn given(settings: &Settings, key: &str) -> Option<String> {
+pub(super) fn given(settings: &Settings, key: &str) -> Option<String> {
     Some(settings.inert.get(key).map_or(NULL, |text| text).into())
 }
 
 fn set_selection(settings: &mut Settings, text: &str) -> Result<(), Invalid> {
-    let known =
-        "cr_cpu cr_cpu_memory cr_core cr_core_memory cr_socket cr_socket_memory cr_memory cr_core_default_dist_block";
+    let known = "cr_cpu cr_cpu_memory cr_core cr_core_memory cr_socket cr_socket_memory cr_memory cr_core_default_dist_block cr_lln cr_pack_nodes";
     let words = words(text, known)?;
     let has = |start: &str| words.iter().any(|word| word.starts_with(start) && !word.ends_with("_block"));
+    (settings.scheduling.least_loaded, settings.scheduling.packs_steps) = (has("cr_lln"), has("cr_pack"));
     settings.count_memory = words.iter().any(|word| word.ends_with("_memory"));
     settings.allocation_unit = match settings.allocation_unit {
         Unit::Node => Unit::Node,

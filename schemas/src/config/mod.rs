@@ -4,6 +4,7 @@ mod alter;
 mod entities;
 pub mod keys;
 mod parse;
+mod scheduling;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,6 +13,9 @@ use std::{
 
 pub use alter::Alteration;
 pub use parse::{ConfigError, Finding, Loader, Standing, key_of};
+pub use scheduling::{
+    FACTORS, PreemptBy, PreemptMode, PriorityKind, Scheduling, Switch, TUNING_HINTS, Weights, format_weights,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{ids::Name, node::Outage, resources::Resources, step::Series, text::IndexSet, time::TimeLimit};
@@ -30,7 +34,7 @@ impl Config {
     }
 }
 
-/// [`keys::KEYS`] names each of these.
+/// [`keys::all`] names each of these.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
@@ -56,7 +60,7 @@ pub struct Settings {
     pub return_to_service: u8,
     pub cancel_if_hopeless: bool,
     pub has_cron: bool,
-    pub users_may_top: bool,
+    pub scheduling: Scheduling,
     /// What users may see only of their own.
     pub private: BTreeSet<String>,
     /// What accounting is asked to keep, in the words of `AccountingStoreFlags`.
@@ -101,7 +105,7 @@ impl Default for Settings {
             return_to_service: 2,
             cancel_if_hopeless: false,
             has_cron: false,
-            users_may_top: false,
+            scheduling: Scheduling::default(),
             private: BTreeSet::new(),
             stored: BTreeSet::new(),
             enforce_partition_limits: false,
@@ -252,6 +256,42 @@ pub struct PartitionConfig {
     /// Takes the jobs that are submitted while this one is closed.
     pub alternate: Option<Name>,
     pub access: Access,
+    pub policy: PartitionPolicy,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PartitionPolicy {
+    /// The jobs of a higher one go first, whatever their priority.
+    pub tier: u16,
+    pub job_factor: u16,
+    /// Whose limits apply to all its jobs.
+    pub qos: Option<Name>,
+    /// Empty: a job is billed its CPUs.
+    pub billing: Weights,
+    pub least_loaded: bool,
+    pub needs_reservation: bool,
+    /// This and the next are for its own jobs. Unset: as the cluster has it.
+    pub preempt_mode: Option<PreemptMode>,
+    pub grace_seconds: u32,
+    /// Set only in replies: the mode that is in force.
+    pub shown_mode: String,
+}
+
+impl Default for PartitionPolicy {
+    fn default() -> Self {
+        Self {
+            tier: 1,
+            job_factor: 1,
+            qos: None,
+            billing: Weights::new(),
+            least_loaded: false,
+            needs_reservation: false,
+            preempt_mode: None,
+            grace_seconds: 0,
+            shown_mode: String::new(),
+        }
+    }
 }
 
 /// Whether jobs share CPUs. The numbers are how many may be on one.

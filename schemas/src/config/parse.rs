@@ -1,6 +1,7 @@
 //! The syntax of `slurm.conf`: `Key=Value` words, comments, continuation lines and `Include`.
 
 use std::{
+    collections::HashSet,
     io,
     path::{Path, PathBuf},
 };
@@ -8,13 +9,14 @@ use std::{
 use itertools::Itertools;
 
 use super::{
-    Config,
+    Config, Switch,
     entities::{self, Pairs},
     keys::{Key, hint},
+    scheduling,
 };
 use crate::{
     limits,
-    text::{Invalid, saved_text, split_outside_brackets},
+    text::{Invalid, hostlist, saved_text, split_outside_brackets},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +52,7 @@ pub struct Loader<R> {
     partitions: Vec<(String, String, Pairs)>,
     /// `NodeSet` lines: each name, with the feature or the host list that defines it.
     node_sets: Vec<(String, Pairs)>,
+    switches: Vec<Switch>,
     findings: Vec<Finding>,
     bytes_read: u64,
 }
@@ -68,6 +71,7 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
             partition_defaults: Pairs::new(),
             partitions: Vec::new(),
             node_sets: Vec::new(),
+            switches: Vec::new(),
             findings: Vec::new(),
             bytes_read: 0,
         }
@@ -92,6 +96,18 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
             self.include(&beside, 0)?;
         }
         self.include(path, 0)?;
+        if self.config.settings.scheduling.has_tree {
+            let beside = path.with_file_name("topology.conf");
+            self.include(&beside, 0)?;
+            let known: HashSet<_> = self.config.nodes.iter().map(|node| &node.name).collect();
+            let unknown = self.switches.iter().flat_map(|switch| &switch.nodes).find(|node| !known.contains(node));
+            let tree = unknown.map_or_else(
+                || scheduling::tree(self.switches.clone()),
+                |node| Err(format!("no NodeName line defines the node {node}")),
+            );
+            let result = tree.map(|tree| self.config.settings.scheduling.switches = tree).map(|()| Standing::Honoured);
+            self.note(&beside.display().to_string(), "SwitchName".into(), result);
+        }
         let (file, nodes) = (path.display().to_string(), &self.config.nodes);
         let twice = nodes
             .iter()
@@ -191,6 +207,19 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
                         return Err(format!("there are more than {} nodes", limits::HOSTS));
                     }
                 }
+                ("switchname", _) => {
+                    let mut switch = Switch { name: value.into(), nodes: Vec::new(), switches: Vec::new(), level: 0 };
+                    for (key, list) in pairs.by_ref() {
+                        let names = hostlist::expand(&list).map_err(|problem| problem.to_string())?;
+                        match key.to_ascii_lowercase().as_str() {
+                            "nodes" => switch.nodes = names,
+                            "switches" => switch.switches = names,
+                            "linkspeed" => {}
+                            _ => return Err(format!("{key} is unknown")),
+                        }
+                    }
+                    self.switches.push(switch);
+                }
                 ("nodeset", _) => {
                     let definition = pairs.by_ref().collect_vec();
                     let odd = definition
@@ -287,10 +316,10 @@ mod tests {
         for (line, named) in [
             ("SuspendProgram=/bin/true", "SuspendProgram"),
             ("KillWait=soon", "soon"),
-            ("PrivateData=jobs", "PrivateData"),
+            ("PrivateData=secrets", "PrivateData"),
             ("NodeName=x Gres=gpu:1", "Gres"),
             ("PartitionName=q Nodes=zz", "zz"),
-            ("PartitionName=q AllowAccounts=lab", "AllowAccounts"),
+            ("PartitionName=q PreemptMode=sometimes", "PreemptMode"),
             ("just words", "just words"),
         ] {
             let message = load(&format!("NodeName=n1\n{line}\n")).unwrap_err().to_string();

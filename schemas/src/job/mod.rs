@@ -58,6 +58,16 @@ pub struct Job {
     pub helpers_started: u32,
     pub stage: Stage,
     pub pauses: Pauses,
+    pub suspension: Option<Suspension>,
+    /// Until it starts, this is set only in replies.
+    pub priority: u32,
+    pub billing: u64,
+    /// When it was chosen to make way, when it must have gone, and the state in which it then ends.
+    pub preempted: Option<(Time, Time, JobState)>,
+    /// Under `priority/muster`: the seconds that it is expected to run, and from when it goes ahead of shorter jobs.
+    pub outlook: Option<(u32, Time)>,
+    /// Set only in replies: when it is expected to start, and where.
+    pub forecast: Option<Box<(Time, String)>>,
     /// How long it may run past its limit.
     pub overtime: Option<TimeLimit>,
     pub rung: Vec<Alarm>,
@@ -162,6 +172,11 @@ impl Job {
     }
 
     pub fn next_alarm(&self) -> Option<(Time, Alarm)> {
+        let preemption = self.preempted.map(|(_, until, _)| (until, Alarm::Preemption));
+        preemption.into_iter().chain(self.next_alarm_of_limit()).min()
+    }
+
+    fn next_alarm_of_limit(&self) -> Option<(Time, Alarm)> {
         let (deadline, limit) = (self.deadline()?, self.time_limit.seconds()?);
         let before = |seconds: u64| Time(deadline.0 - Time::from_seconds(seconds as i64).0);
         let warning =
@@ -180,11 +195,16 @@ impl Job {
         self.pauses.seconds_run(self.started, self.ended.unwrap_or(now))
     }
 
-    /// Higher starts first: the order of submission, less `nice`. Zero while held.
-    pub fn priority(&self) -> u32 {
-        const TOP: i64 = 0xffff_0000;
-        let rank = TOP - (self.family().0 % (1 << 31)) as i64 - i64::from(self.spec.nice);
-        if self.hold.is_some() { 0 } else { self.spec.priority.unwrap_or(rank.clamp(1, u32::MAX.into()) as u32) }
+    pub fn billed(&self) -> u64 {
+        if self.started.is_some() { self.billing } else { self.spec.billing }
+    }
+
+    /// What limits and fair share count of it, but for its nodes.
+    pub fn tracked(&self) -> Resources {
+        let mut all = self.resources();
+        all += &self.spec.request.licenses;
+        all.named.insert(crate::quota::BILLING.into(), self.billed());
+        all
     }
 
     /// For the file names of a step's first task on its first node.

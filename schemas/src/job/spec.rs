@@ -44,6 +44,10 @@ pub struct JobSpec {
     pub submit_session: i32,
     pub submit_line: String,
     pub account: String,
+    /// This and `billing` are filled in by the scheduler.
+    pub qos: String,
+    pub billing: u64,
+    pub reservation: Option<Name>,
     pub comment: String,
     pub admin_comment: String,
     pub extra: String,

@@ -24,11 +24,12 @@ pub enum JobState {
     Suspended,
     /// Only in replies: it is pending, with [`Hold::SpecialExit`].
     SpecialExit,
+    Preempted,
 }
 
 impl JobState {
     /// Each state with its name and abbreviation.
-    pub const NAMES: [(Self, &str, &str); 13] = [
+    pub const NAMES: [(Self, &str, &str); 14] = [
         (Self::Pending, "PENDING", "PD"),
         (Self::Running, "RUNNING", "R"),
         (Self::Completed, "COMPLETED", "CD"),
@@ -42,6 +43,7 @@ impl JobState {
         (Self::Deadline, "DEADLINE", "DL"),
         (Self::Suspended, "SUSPENDED", "S"),
         (Self::SpecialExit, "SPECIAL_EXIT", "SE"),
+        (Self::Preempted, "PREEMPTED", "PR"),
     ];
     pub const LIVE: [Self; 5] = [Self::Pending, Self::Running, Self::Completing, Self::Suspended, Self::SpecialExit];
 
@@ -140,6 +142,17 @@ pub enum Hold {
     SpecialExit,
     /// It was requeued because a prolog failed.
     LaunchFailure,
+    ReservationDeleted,
+}
+
+/// Why a job is suspended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Suspension {
+    Ordered,
+    /// It resumes when its CPUs are free.
+    Displaced,
+    /// It is another job's turn on its CPUs, which it keeps.
+    Sliced,
 }
 
 /// A moment in a job's time at which the scheduler acts.
@@ -151,10 +164,12 @@ pub enum Alarm {
     /// Its owner is told that it has used this percentage of its limit.
     TimeUsed(u8),
     TimeLimit,
+    /// Its grace time has run out.
+    Preemption,
 }
 
 /// Why a job waits, or why it ended as it did. The variants are spelt as Slurm prints them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
     #[default]
     None,
@@ -179,6 +194,14 @@ pub enum Reason {
     NodeDown,
     DeadLine,
     Prolog,
+    Licenses,
+    Reservation,
+    ReservationDeleted,
+    InvalidAccount,
+    InvalidQOS,
+    ReservedForMaintenance,
+    /// The word for a limit of an association or QOS.
+    Limit(crate::ids::Name),
     LaunchFailedRequeuedHeld,
     OutOfMemory,
 }
@@ -187,6 +210,8 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::LaunchFailedRequeuedHeld => f.write_str("launch failed requeued held"),
+            Self::ReservedForMaintenance => f.write_str("ReqNodeNotAvail, Reserved for maintenance"),
+            Self::Limit(word) => f.write_str(word),
             _ => fmt::Debug::fmt(self, f),
         }
     }

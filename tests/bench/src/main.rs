@@ -2,6 +2,7 @@
 //! figure only after checking that its jobs ran exactly once and that accounting agrees.
 
 mod costs;
+mod policy;
 mod rig;
 mod workloads;
 
@@ -37,7 +38,7 @@ pub type Workload = (&'static str, fn(&mut Rig) -> Result<Figures>);
 
 fn main() -> Result<()> {
     let Arguments { workloads, scale, against } = Arguments::parse();
-    let all = || workloads::ALL.iter().chain(costs::ALL);
+    let all = || workloads::ALL.iter().chain(costs::ALL).chain(policy::ALL);
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(
             "no workload is called {unknown}; there are {:?}",

@@ -42,6 +42,7 @@ struct Scheduler {
     sequence: u64,
     /// A commit is under way, or about to be.
     busy: bool,
+    will_ponder: bool,
     /// What goes out after the next commit.
     replies: Vec<Outgoing>,
     alarm: Option<(Time, SpawnHandle)>,
@@ -98,6 +99,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             journal,
             sequence,
             busy: false,
+            will_ponder: false,
             replies: Vec::new(),
             alarm: None,
             snapshots,
@@ -138,6 +140,7 @@ impl Actor for Scheduler {
         context.run_interval(HOUSEKEEPING, |scheduler, context| {
             scheduler.core.now = Time::now();
             scheduler.core.review_nodes();
+            scheduler.core.review_usage();
             scheduler.trim();
             scheduler.flush_soon(context);
         });
@@ -162,6 +165,14 @@ impl Scheduler {
         let begun = Instant::now();
         self.core.schedule();
         self.core.counts.passes.add(begun.elapsed());
+        if self.core.is_pondering() && !std::mem::replace(&mut self.will_ponder, true) {
+            // A timer lets the requests that have arrived go first.
+            context.run_later(Duration::from_millis(1), |scheduler, context| {
+                (scheduler.will_ponder, scheduler.core.now) = (false, Time::now());
+                scheduler.core.ponder();
+                scheduler.flush_soon(context);
+            });
+        }
         self.waiters.review(&mut self.core, &mut self.replies);
         let (batch, orders) = self.core.take_batch();
         let chores = std::mem::take(&mut self.core.chores);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use actix::prelude::*;
 use muster_bus::{Outgoing, Request};
 use muster_schemas::{
-    api::{Call, Refusal, scheduler::*},
+    api::{Call, Refusal, policy::*, scheduler::*},
     ids::Uid,
     time::Time,
 };
@@ -36,11 +36,13 @@ impl Scheduler {
     /// Nothing, if the reply has to wait for something to happen.
     fn dispatch(&mut self, request: Request) -> Option<Outgoing> {
         let (core, users) = (&mut self.core, &mut self.users);
+        core.caller = users.viewer(request.responder.uid);
+        core.refresh_standing();
         Some(match request.verb() {
             Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
             Submit::VERB => request.answer(|uid, call| self.submit(uid, call)),
             Control::VERB => {
-                request.answer(|uid, call: Control| Ok(core.control(uid, &users.viewer(uid).groups, call)))
+                request.answer(|uid, call: Control| Ok(core.control(uid, &core.caller.groups.clone(), call)))
             }
             Top::VERB => request.answer(|uid, call: Top| core.top(uid, call)),
             Triggers::VERB => {
@@ -50,12 +52,25 @@ impl Scheduler {
                 request.answer(|uid, call: Crontab| core.crontab(uid, &users.account(call.user, u32::MAX)?, call))
             }
             Diagnose::VERB => request.answer(|uid, call: Diagnose| core.diagnose(uid, call)),
-            ListJobs::VERB => request.answer(|uid, call: ListJobs| {
+            ListJobs::VERB => request.answer(|_, call: ListJobs| {
                 core.schedule();
-                Ok(core.list_jobs(&users.viewer(uid), call))
+                Ok(core.list_jobs(&core.caller, call))
+            }),
+            GetAccounts::VERB => request
+                .answer(|_, _: GetAccounts| Ok((core.state.config.settings.cluster_name.clone(), core.accounts()))),
+            EditAccounts::VERB => request.answer(|_, call: EditAccounts| core.edit_accounts(call)),
+            ListShares::VERB => {
+                request.answer(|_, _: ListShares| Ok((core.state.config.settings.cluster_name.clone(), core.shares())))
+            }
+            ListPriorities::VERB => request.answer(|_, call: ListPriorities| Ok(core.priorities(call))),
+            ListReservations::VERB => request.answer(|_, _: ListReservations| Ok(core.reservations())),
+            Reserve::VERB => request.answer(|_, call: Reserve| core.reserve(call)),
+            Why::VERB => request.answer(|uid, call: Why| {
+                core.schedule();
+                core.why(uid, call)
             }),
             GetScript::VERB => request.answer(|uid, call: GetScript| core.script(uid, call.job)),
-            ListNodes::VERB => request.answer(|uid, call: ListNodes| Ok(core.list_nodes(&users.viewer(uid), call))),
+            ListNodes::VERB => request.answer(|_, call: ListNodes| Ok(core.list_nodes(&core.caller, call))),
             DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.account(uid, 0)?.owner, call)),
             Alter::VERB => request.answer(|uid, Alter(alteration)| core.alter(uid, &alteration)),
             GetConfig::VERB => request.answer(|_, _: GetConfig| Ok(core.config())),
@@ -104,7 +119,7 @@ impl Scheduler {
     fn submit(&mut self, uid: Uid, call: Submit) -> Result<Submitted, Refusal> {
         let wants_mail = call.spec.mail.is_some();
         if call.for_user.is_some_and(|user| user != uid) {
-            self.core.check_administrator(uid)?;
+            self.core.check_superuser(uid)?;
         }
         let account = self.users.account(call.for_user.unwrap_or(uid), call.spec.owner.gid)?;
         let mut submitted = self.core.submit(&account, call)?;

@@ -7,7 +7,6 @@ use muster_schemas::{
     job::JobSpec,
     limits,
     request::Chunk,
-    resources::Resources,
 };
 
 use super::Core;
@@ -34,7 +33,7 @@ impl Core {
             let bars = [
                 (spec.owner.uid == Uid::ROOT && (access.no_root_jobs || config.settings.no_root_jobs), "User root"),
                 (!admits(&access.accounts, &access.denied_accounts, &spec.account), "Job's account"),
-                (!admits(&access.qos, &access.denied_qos, "normal"), "Job's QOS"),
+                (!admits(&access.qos, &access.denied_qos, &spec.qos), "Job's QOS"),
                 (!admits(&access.hosts, &[], &spec.submit_host), "Submitting host"),
             ];
             let who =
@@ -107,19 +106,20 @@ impl Core {
         }
         if let Some(Memory::PerNode(most)) = partition.max_memory.or(self.state.config.settings.max_memory)
             && let Some(asked) =
-                spec.request.chunks.iter().map(|chunk| least_on_a_node(chunk).memory_mb).find(|asked| *asked > most)
+                spec.request.chunks.iter().map(|chunk| chunk.least_on_a_node().memory_mb).find(|asked| *asked > most)
         {
             return Err(Refusal::MemoryLimit(format!("it asks for {asked}M on a node, and MaxMemPerNode is {most}M")));
         }
-        let Some(obstacle) = obstacle(&self.state, spec, partition) else { return Ok(None) };
+        let Some(obstacle) = obstacle(&self.state, &spec.clone().into(), partition) else { return Ok(None) };
         let nodes = || {
-            self.state.index.partition_nodes[&partition.name]
+            self.state.index.partitions[&partition.name]
+                .nodes
                 .iter()
                 .map(|number| &self.state.index.nodes[*number].room.capacity)
         };
         let largest_mb = nodes().map(|node| node.memory_mb).max().unwrap_or(u64::MAX);
         let most_cpus = nodes().map(|node| node.cpus).max().unwrap_or(u64::MAX);
-        for least in spec.request.chunks.iter().map(least_on_a_node) {
+        for least in spec.request.chunks.iter().map(Chunk::least_on_a_node) {
             if least.cpus > most_cpus {
                 return Err(Refusal::NoSuchNodes(format!(
                     "{} CPUs on one node, where the largest has {most_cpus}",
@@ -137,14 +137,6 @@ impl Core {
             excess => Ok(excess),
         }
     }
-}
-
-fn least_on_a_node(chunk: &Chunk) -> Resources {
-    let max_nodes = chunk.nodes.map_or(u32::MAX, |range| range.max);
-    let mut least =
-        chunk.each.times(chunk.copies.map_or(chunk.copies_per_node.unwrap_or(1), |all| all.div_ceil(max_nodes)).into());
-    least += &chunk.per_node;
-    least
 }
 
 fn is_closed(partition: &PartitionConfig) -> bool {

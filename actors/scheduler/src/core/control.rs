@@ -7,7 +7,7 @@ use muster_schemas::{
     },
     event::Change,
     ids::{JobId, Name, Selector, StepId, StepKey, Token, Uid},
-    job::{Exit, Hold, JobState, Outcome, Stage},
+    job::{Exit, Hold, JobState, Outcome, Stage, Suspension},
     orders::{Order, Reach},
     step::Stop,
     text::IndexSet,
@@ -31,7 +31,7 @@ impl Core {
     ) -> Vec<(Selector, Refusal)> {
         let matches = matcher(&filter);
         if filter.jobs.is_empty() {
-            let is_admin = self.is_administrator(uid);
+            let is_admin = self.is_operator(uid) || !filter.accounts.is_empty() || !filter.users.is_empty();
             let live = self.state.jobs.values().filter(|job| !job.state.is_final() && (is_admin || job.uid() == uid));
             let ids: Vec<JobId> = live.filter(|job| matches(job)).map(|job| job.id).collect();
             // A filter means "those that this applies to".
@@ -86,15 +86,19 @@ impl Core {
             let key = StepKey { job: id, attempt: job.attempt, step };
             return self.act_on_step(key, action, cancelled);
         }
-        let (hold, is_admin) = (job.hold, self.is_administrator(uid));
+        let (hold, is_admin) = (job.hold, self.is_operator(uid));
         match action {
             Action::Cancel if job.state == JobState::Pending && job.leader() != id => {
                 return Err(Refusal::OnlyComponent);
             }
             Action::Cancel => self.cancel(id, tasks, cancelled, false),
             Action::Suspend | Action::Resume if !is_admin => return Err(Refusal::Denied),
-            Action::Suspend => return self.suspend(id, true),
-            Action::Resume => return self.suspend(id, false),
+            Action::Suspend => return self.suspend(id, Some(Suspension::Ordered)),
+            // Its CPUs are another job's.
+            Action::Resume if job.suspension.is_some_and(|cause| cause != Suspension::Ordered) => {
+                return Err(Refusal::Disabled);
+            }
+            Action::Resume => return self.suspend(id, None),
             Action::Notify(_) if job.state == JobState::Pending => return Err(Refusal::NotStarted),
             Action::Notify(text) => self.notify(id, text),
             Action::Signal { signal: SIGKILL, target } if *target != SignalTarget::BatchShell => {
@@ -113,6 +117,12 @@ impl Core {
             }
             Action::Release => self.hold(id, tasks, None),
             Action::Requeue { hold } => return self.requeue(id, *hold),
+            // Otherwise one could have another user's job write over that user's files.
+            Action::Update(update)
+                if update.while_pending.names_files() && job.uid() != uid && !self.is_superuser(uid) =>
+            {
+                return Err(Refusal::Denied);
+            }
             Action::Update(update) => return self.update(id, tasks, update, (!is_admin).then_some(groups)),
         }
         Ok(())
@@ -166,15 +176,15 @@ impl Core {
         }
     }
 
-    pub(super) fn suspend(&mut self, id: JobId, is_suspended: bool) -> Result<(), Refusal> {
-        let job = &self.state.jobs[&id];
+    pub(super) fn suspend(&mut self, id: JobId, cause: Option<Suspension>) -> Result<(), Refusal> {
+        let (job, is_suspended) = (&self.state.jobs[&id], cause.is_some());
         match (job.state, is_suspended) {
             (JobState::Pending, _) => return Err(Refusal::NotStarted),
             (JobState::Completing, _) => return Err(Refusal::AlreadyEnded),
             (JobState::Running, false) => return Err(Refusal::NotSuspended),
             (JobState::Running, true) if job.stage != Stage::Work => return Err(Refusal::NotStarted),
-            (JobState::Suspended, true) => return Ok(()),
-            _ => self.record(Change::JobSuspended { job: id, is_suspended }),
+            (JobState::Suspended, true) if job.suspension == cause => return Ok(()),
+            _ => self.record(Change::JobSuspended { job: id, cause }),
         }
         for key in self.running_keys(id) {
             self.order_step(key, &Order::Freeze { key, is_frozen: is_suspended });

@@ -24,7 +24,7 @@ impl Core {
             return Err(Refusal::Disabled);
         }
         if caller != user {
-            self.check_administrator(caller)?;
+            self.check_superuser(caller)?;
         }
         let before = self.state.crontabs.get(&user).cloned().unwrap_or_default();
         let Some((text, entries)) = replacement else { return Ok(before) };

@@ -49,6 +49,8 @@ pub fn matcher(filter: &Filter) -> impl Fn(&Job) -> bool {
             && allows(&filter.names, |name| *name == spec.name)
             && allows(&filter.partitions, |name| partitions.iter().any(|partition| **partition == **name))
             && allows(&filter.accounts, |account| account.eq_ignore_ascii_case(&spec.account))
+            && allows(&filter.qos, |qos| qos.eq_ignore_ascii_case(&spec.qos))
+            && allows(&filter.reservations, |name| spec.reservation.as_deref() == Some(name))
             && allows(&filter.wckeys, |wckey| *wckey == spec.wckey)
             && (nodes.is_empty() || job.shares.iter().any(|share| nodes.contains(&share.node)))
     }

@@ -1,6 +1,7 @@
 //! Checks requests, turns them into events and applies those. What must follow the commit, the
 //! orders to nodes, is collected beside the events. There is no I/O here, and no clock.
 
+mod accounts;
 mod admission;
 mod control;
 mod cron;
@@ -8,6 +9,8 @@ mod mail;
 mod matching;
 mod nodes;
 mod queries;
+mod reservations;
+mod scheduling;
 mod site;
 mod steps;
 mod submit;
@@ -16,7 +19,7 @@ mod triggers;
 mod update;
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     path::PathBuf,
     sync::Arc,
 };
@@ -24,6 +27,7 @@ use std::{
 use bytes::Bytes;
 use jiff::tz::TimeZone;
 use muster_schemas::{
+    accounts::AdminLevel,
     api::{Refusal, scheduler::Diagnosis},
     codec,
     errand::Errand,
@@ -34,11 +38,11 @@ use muster_schemas::{
     orders::Order,
     step::Stop,
     text::IndexSet,
-    time::{Time, TimeLimit},
+    time::Time,
 };
 
 use crate::{
-    policy::{self, Start},
+    policy::{Round, Standing},
     state::{Consequence, State},
 };
 
@@ -77,7 +81,14 @@ pub struct Core {
     orders: Vec<Dispatch>,
     /// An event has been recorded since the last plan.
     needs_plan: bool,
-    blocked: BTreeSet<JobId>,
+    /// When time alone calls for the next.
+    wake: Option<Time>,
+    round: Round,
+    standing: Standing,
+    slice_ends: Option<Time>,
+    reservations_reviewed: Time,
+    /// Whose request is being handled.
+    pub caller: Account,
     /// The latest distinct submissions, for the next to share.
     recent_specs: VecDeque<Arc<JobSpec>>,
     heard: HashMap<Name, (Time, Load)>,
@@ -103,7 +114,12 @@ impl Core {
             ledger: Ledger::default(),
             orders: Vec::new(),
             needs_plan: false,
-            blocked: BTreeSet::new(),
+            wake: None,
+            round: Round::default(),
+            standing: Standing::default(),
+            slice_ends: None,
+            reservations_reviewed: now,
+            caller: Account::default(),
             recent_specs: VecDeque::new(),
             heard: HashMap::new(),
             zone: TimeZone::UTC,
@@ -120,6 +136,9 @@ impl Core {
     }
 
     fn record(&mut self, change: Change) {
+        if matches!(change, Change::Configured(_) | Change::Altered(_) | Change::UsageReset(_)) {
+            (self.round, self.standing) = Default::default();
+        }
         let event = Event { at: self.now, change };
         self.state.apply(&event);
         self.events.push(event);
@@ -164,8 +183,34 @@ impl Core {
         }
     }
 
-    fn is_administrator(&self, uid: Uid) -> bool {
+    /// Root, or whoever runs the cluster.
+    fn is_superuser(&self, uid: Uid) -> bool {
         [Uid::ROOT, self.administrator].contains(&uid)
+    }
+
+    pub fn check_superuser(&self, uid: Uid) -> Result<(), Refusal> {
+        self.is_superuser(uid).then_some(()).ok_or(Refusal::Denied)
+    }
+
+    fn is_administrator(&self, uid: Uid) -> bool {
+        self.admin_level(uid) == AdminLevel::Administrator
+    }
+
+    /// One who manages jobs, accounts and reservations, but not nodes or the configuration.
+    fn is_operator(&self, uid: Uid) -> bool {
+        self.admin_level(uid) >= AdminLevel::Operator
+    }
+
+    fn may_manage(&self, uid: Uid, job: &Job) -> bool {
+        let coordinates = || {
+            self.caller.owner.uid == uid
+                && self.state.accounts.is_coordinator(&self.caller.owner.user, &job.spec.account)
+        };
+        job.uid() == uid || self.is_operator(uid) || coordinates()
+    }
+
+    fn may_see(&self, uid: Uid, job: &Job) -> bool {
+        !self.state.config.settings.private.contains("jobs") || self.may_manage(uid, job)
     }
 
     pub fn check_administrator(&self, uid: Uid) -> Result<(), Refusal> {
@@ -187,33 +232,7 @@ impl Core {
 
     /// A job that `uid` owns or administers.
     fn job_of(&self, uid: Uid, id: JobId) -> Result<&Job, Refusal> {
-        Some(self.job(id)?).filter(|job| job.uid() == uid || self.is_administrator(uid)).ok_or(Refusal::Denied)
-    }
-
-    /// Starts whatever can start.
-    pub fn schedule(&mut self) {
-        // A start can meet another job's `after` dependency, which calls for another pass.
-        while std::mem::take(&mut self.needs_plan) {
-            let plan = policy::plan(&self.state);
-            self.blocked = plan.blocked;
-            plan.starts.into_iter().for_each(|start| self.start(start));
-            self.needs_plan &= !self.state.index.ready.is_empty();
-        }
-    }
-
-    fn start(&mut self, Start { job, partition, time_limit, shares }: Start) {
-        let first_task = self.state.jobs[&job].array.as_ref().and_then(|part| part.tasks.first());
-        let job = self.isolate(job, first_task.map(IndexSet::one));
-        let left =
-            self.state.jobs[&job].spec.deadline.map(|deadline| TimeLimit::Seconds(deadline.since(self.now).as_secs()));
-        self.record(Change::JobStarted {
-            job,
-            partition,
-            time_limit: left.map_or(time_limit, |left| left.min(time_limit)),
-            shares,
-        });
-        self.counts.started += 1;
-        self.run_controller_prolog(job);
+        Some(self.job(id)?).filter(|job| self.may_manage(uid, job)).ok_or(Refusal::Denied)
     }
 
     /// The id of a record that holds just these tasks of `record`.
@@ -231,6 +250,12 @@ impl Core {
         self.stop_steps(job, Stop { outcome, at_once });
     }
 
+    /// For a simulation, which has no nodes to order and nothing to account for.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        (self.state.touched, self.ledger, self.orders, self.chores) = Default::default();
+        std::mem::take(&mut self.events)
+    }
+
     /// The events since the last batch, with the records that they changed. Its orders may be sent
     /// once it is committed.
     pub fn take_batch(&mut self) -> (Batch, Vec<Dispatch>) {
@@ -243,7 +268,10 @@ impl Core {
                 _ => self.counts.completed += 1,
             }
         }
-        let current = touched.jobs.iter().filter_map(|id| self.state.jobs.get(id)).cloned();
+        self.state.touched.freed = touched.freed;
+        let current = touched.jobs.iter().filter_map(|id| self.state.jobs.get(id));
+        let current: Vec<Job> =
+            current.map(|job| Job { priority: self.ranking().priority(job), ..job.clone() }).collect();
         let ledger = Ledger {
             jobs: Jobs(touched.requeued.into_iter().chain(current).collect()),
             steps: touched

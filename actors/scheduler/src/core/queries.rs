@@ -3,10 +3,12 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use itertools::Itertools;
 use muster_schemas::{
     api::{
         Refusal,
-        scheduler::{AwaitJob, Awaited, Diagnose, Diagnosis, ListJobs, ListNodes, Listing, Nodes, Pong, Until},
+        policy::{ListPriorities, Priorities, Why},
+        scheduler::{AwaitJob, Awaited, Diagnose, Diagnosis, Filter, ListJobs, ListNodes, Listing, Nodes, Pong, Until},
     },
     config::{Config, PartitionConfig},
     ids::{JobId, Name, Uid},
@@ -18,7 +20,10 @@ use super::{
     Account, Core,
     matching::{matcher, selected},
 };
-use crate::policy::Explainer;
+use crate::{
+    policy::{self, Explainer},
+    state::{Rank, YEAR_SECONDS},
+};
 
 impl Core {
     pub fn pong(&self, host: &str) -> Pong {
@@ -65,9 +70,12 @@ impl Core {
                 || (!partition.access.root_only && self.barrier(partition, uid, &viewer.groups).is_some()))
     }
 
-    pub fn list_jobs(&self, viewer: &Account, ListJobs { filter, with_steps, with_hidden }: ListJobs) -> Listing {
+    pub fn list_jobs(
+        &self,
+        viewer: &Account,
+        ListJobs { filter, with_steps, with_hidden, with_forecast }: ListJobs,
+    ) -> Listing {
         let (state, uid, is_meant) = (&self.state, viewer.owner.uid, matcher(&filter));
-        let sees_all = !state.config.settings.private.contains("jobs") || self.is_administrator(uid);
         let hidden = state
             .config
             .partitions
@@ -76,7 +84,8 @@ impl Core {
         let hidden: Vec<&Name> = hidden.map(|partition| &partition.name).collect();
         let matches = |job: &Job| {
             is_meant(job)
-                && (job.uid() == uid || (sees_all && !job.spec.partitions.iter().all(|name| hidden.contains(&name))))
+                && (job.uid() == uid
+                    || (self.may_see(uid, job) && !job.spec.partitions.iter().all(|name| hidden.contains(&name))))
         };
         let mut jobs: Vec<Job> = match filter.jobs.is_empty() {
             true => state.jobs.values().filter(|job| matches(job)).cloned().collect(),
@@ -96,8 +105,19 @@ impl Core {
                 found.into_values().collect()
             }
         };
-        let mut explainer = Explainer::new(state, &self.blocked);
+        let (ranking, is_wanted) = (
+            self.ranking(),
+            with_forecast && jobs.iter().any(|job| job.state == JobState::Pending && job.eligible.is_some()),
+        );
+        let (mut explainer, mut starts) =
+            (Explainer::new(ranking), if is_wanted { policy::forecast::forecast(ranking) } else { Default::default() });
         for job in &mut jobs {
+            // What waits for jobs without a time limit has no start to speak of.
+            job.forecast = starts
+                .remove(&job.id)
+                .filter(|(start, _)| start.seconds_since(self.now) < YEAR_SECONDS / 2)
+                .map(Box::new);
+            job.priority = ranking.priority(job);
             (job.reason, job.state) = (explainer.reason(job), job.shown_state());
             if job.started.is_none() {
                 let partition = job.spec.partitions.first().and_then(|name| state.config.partition(name));
@@ -119,8 +139,40 @@ impl Core {
         }
     }
 
+    pub fn priorities(&self, ListPriorities { filter }: ListPriorities) -> Priorities {
+        let listing = self.list_jobs(
+            &self.caller,
+            ListJobs { filter: Filter { states: vec![JobState::Pending], ..filter }, ..ListJobs::default() },
+        );
+        let (ranking, mut jobs, mut factors) = (self.ranking(), Vec::new(), Vec::new());
+        for job in listing.jobs.0.into_iter().filter(|job| job.eligible.is_some() && job.spec.priority.is_none()) {
+            for partition in job.spec.partitions.iter().filter_map(|name| self.state.config.partition(name)) {
+                let there = Job { partition: Some(partition.name.clone()), ..job.clone() };
+                factors.push(ranking.factors(&job.spec, partition, &Rank::of(&job, self.now)));
+                jobs.push(Job { priority: ranking.priority(&there), ..there });
+            }
+        }
+        Priorities {
+            cluster: self.state.config.settings.cluster_name.clone(),
+            settings: self.state.config.settings.scheduling.clone(),
+            jobs: Jobs(jobs),
+            factors,
+        }
+    }
+
+    pub fn why(&self, uid: Uid, Why { job: selector }: Why) -> Result<Vec<String>, Refusal> {
+        // Of an array, the tasks that wait are the interesting ones.
+        let job = selected(&self.state, &selector).map(|(job, _)| job).min_by_key(|job| job.state);
+        let job = job.ok_or_else(|| self.job(selector.job).err().unwrap_or(Refusal::UnknownJob))?;
+        let is_visible = |job: &Job| self.may_see(uid, job);
+        is_visible(job).then(|| policy::explain(self.ranking(), job, &is_visible)).ok_or(Refusal::Denied)
+    }
+
     pub fn script(&self, uid: Uid, id: JobId) -> Result<Bytes, Refusal> {
-        let batch = self.job_of(uid, id)?.spec.batch.as_ref().ok_or(Refusal::NotBatch)?;
+        if self.job(id)?.uid() != uid {
+            self.check_administrator(uid)?;
+        }
+        let batch = self.job(id)?.spec.batch.as_ref().ok_or(Refusal::NotBatch)?;
         Ok(self.state.blobs[&batch.script].clone())
     }
 
@@ -130,14 +182,28 @@ impl Core {
             config: config.clone(),
             status: state.node_status.get(&config.name).cloned().unwrap_or_default(),
             allocated: entry.room.allocated.clone(),
-            is_completing: entry.jobs.iter().any(|id| state.jobs[id].state == JobState::Completing),
+            is_completing: entry.tenants.keys().any(|(_, id)| state.jobs[id].state == JobState::Completing),
+            reservation: (entry
+                .reservations
+                .iter()
+                .map(|name| &state.reservations[name])
+                .filter(|reservation| reservation.is_active(self.now)))
+            .map(|reservation| (reservation.name.clone(), reservation.is_for_maintenance()))
+            .max_by_key(|(_, is_for_maintenance)| *is_for_maintenance),
             load: self.heard.get(&config.name).map(|(_, load)| *load),
         });
+        let scheduling = &state.config.settings.scheduling;
         let partitions = state.config.partitions.iter().filter(|partition| !hide || !self.is_hidden(partition, viewer));
         Nodes {
             cluster: state.config.settings.cluster_name.clone(),
             nodes: nodes.collect(),
-            partitions: partitions.cloned().collect(),
+            partitions: partitions
+                .cloned()
+                .update(|own| {
+                    own.policy.shown_mode =
+                        scheduling.preemption(own.policy.preempt_mode.unwrap_or(scheduling.preempt_mode))
+                })
+                .collect(),
         }
     }
 
@@ -163,8 +229,8 @@ impl Core {
                 has_come.then(|| job.clone())
             }
         };
-        if job.as_ref().is_some_and(|job| job.uid() != uid) && self.state.config.settings.private.contains("jobs") {
-            self.check_administrator(uid)?;
+        if job.as_ref().is_some_and(|job| !self.may_see(uid, job)) {
+            return Err(Refusal::Denied);
         }
         let cluster = self.state.config.settings.cluster_name.clone();
         Ok(job.map(|job| Awaited {

@@ -11,10 +11,11 @@ use muster_schemas::{
     codec,
     dependency::{Dependency, Kind},
     event::Change,
-    ids::{JobId, Name, Uid},
+    ids::{JobId, Name},
     job::{Component, Hold, JobSpec},
     limits,
     request::{Chunk, Request},
+    resources::Resources,
     step::{Context, Profiling, Series},
     text::IndexSet,
 };
@@ -42,7 +43,8 @@ impl Core {
         let admitted = self.admit(account, call)?;
         let Admitted { call, excess, .. } = &admitted;
         if call.test_only {
-            let estimate = policy::estimate(&self.state, &call.spec, call.begin.unwrap_or(self.now).max(self.now));
+            let estimate =
+                policy::forecast::estimate(self.ranking(), &call.spec, call.begin.unwrap_or(self.now).max(self.now));
             let why_not = || Refusal::PartitionLimit(excess.clone().unwrap_or("its nodes are down or drained".into()));
             return Ok(Submitted {
                 job: self.state.next_job(),
@@ -75,6 +77,11 @@ impl Core {
                 return Err(Refusal::Deadline);
             }
         }
+        let licenses: Resources =
+            [&call.spec].into_iter().chain(&call.components).map(|spec| &spec.request.licenses).sum();
+        if !licenses.fits_in(&self.state.config.settings.scheduling.licenses) {
+            return Err(Refusal::License("the cluster has too few for all its components at once".into()));
+        }
         if count > 1
             && excess.is_none()
             && !policy::fit_together(&self.state, [&call.spec].into_iter().chain(&call.components))
@@ -87,10 +94,7 @@ impl Core {
     fn admit_spec(&self, Account { owner, groups }: &Account, spec: &mut JobSpec) -> Result<Option<String>, Refusal> {
         let settings = &self.state.config.settings;
         if spec.nice < 0 || spec.priority.is_some() || !spec.admin_comment.is_empty() {
-            self.check_administrator(owner.uid)?;
-        }
-        if spec.account.is_empty() && owner.uid == Uid::ROOT {
-            spec.account = "root".into();
+            self.is_operator(owner.uid).then_some(()).ok_or(Refusal::Denied)?;
         }
         spec.owner = owner.clone();
         spec.for_one_step &= spec.batch.is_none();
@@ -103,9 +107,12 @@ impl Core {
         self.check_profiling(&spec.profiling)?;
         self.check_request(&mut spec.request)?;
         self.complete(spec)?;
+        self.associate(spec)?;
         self.check_access(spec, groups)?;
+        self.check_reserved(spec, groups)?;
         check_mail(spec)?;
-        self.check_partitions(spec)
+        let jobs = spec.array.as_ref().map_or(spec.component.map_or(1, |own| own.count), |array| array.tasks.len());
+        Ok(self.check_partitions(spec)?.or(self.check_limits(spec, jobs.into())?))
     }
 
     pub(super) fn enqueue(&mut self, Admitted { call, corresponding, .. }: Admitted) -> JobId {

@@ -24,7 +24,13 @@ impl Core {
         let timers = [index.job_timers.first().map(|timer| timer.0), index.step_timers.first().map(|timer| timer.0)];
         timers
             .into_iter()
-            .chain([self.next_forgetting(), self.next_health_check(), self.next_trigger_review()])
+            .chain([
+                self.next_forgetting(),
+                self.next_health_check(),
+                self.next_trigger_review(),
+                self.next_reservation_change(),
+                self.wake,
+            ])
             .flatten()
             .min()
     }
@@ -47,6 +53,9 @@ impl Core {
 
     pub fn run_timers(&mut self) {
         self.check_health_if_due();
+        if self.next_reservation_change().is_some_and(|due| due <= self.now) {
+            self.review_reservations();
+        }
         if self.next_trigger_review().is_some_and(|due| due <= self.now) {
             self.review_triggers();
         }
@@ -80,9 +89,10 @@ impl Core {
         }
     }
 
-    fn ring(&mut self, id: JobId, alarm: Alarm) {
-        if alarm == Alarm::TimeLimit {
-            return self.end_job(id, JobState::Timeout.into(), Exit::default(), false);
+    pub(super) fn ring(&mut self, id: JobId, alarm: Alarm) {
+        if [Alarm::TimeLimit, Alarm::Preemption].contains(&alarm) {
+            let state = self.state.jobs[&id].preempted.map_or(JobState::Timeout, |(.., state)| state);
+            return self.end_job(id, state.into(), Exit::default(), false);
         }
         self.record(Change::AlarmRang { job: id, alarm });
         if let Some(warning) = self.state.jobs[&id].spec.warning_signal.filter(|_| alarm == Alarm::WarningSignal) {

@@ -76,11 +76,11 @@ impl Core {
             let condition = match status.and_then(|status| status.drain.as_ref()).map(|drain| drain.kind) {
                 Some(Outage::Down) => Some(Happening::NodeDown),
                 Some(Outage::Fail) => Some(Happening::NodeFailing),
-                Some(Outage::Drain) if entry.jobs.is_empty() => Some(Happening::NodeDrained),
+                Some(Outage::Drain) if entry.tenants.is_empty() => Some(Happening::NodeDrained),
                 Some(Outage::Drain) => Some(Happening::NodeDraining),
                 // One that a new scheduler has not heard from yet has not gone down.
                 None if !entry.usable && self.heard.contains_key(&node.name) => Some(Happening::NodeDown),
-                None => entry.jobs.is_empty().then_some(Happening::NodeIdle),
+                None => entry.tenants.is_empty().then_some(Happening::NodeIdle),
             };
             let since = before.filter(|(same, _)| *same == condition).map_or(self.now, |(_, since)| *since);
             (node.name.clone(), (condition, since))

@@ -66,8 +66,24 @@ impl Core {
             resize(&mut spec.request, update);
             self.check_request(&mut spec.request)?;
             self.complete(&mut spec)?;
+            self.associate(&mut spec)?;
             groups.into_iter().try_for_each(|groups| self.check_access(&mut spec, groups))?;
+            if pending.reservation.is_some() || pending.licenses.is_some() {
+                // An operator's own groups say nothing of the owner's.
+                let admitting = spec
+                    .reservation
+                    .as_ref()
+                    .and_then(|name| self.state.reservations.get(name))
+                    .map_or(&[][..], |own| &own.groups);
+                self.check_reserved(&spec, groups.unwrap_or(admitting))?;
+            }
             self.check_partitions(&spec)?;
+            let is_moved = (&spec.account, &spec.qos, &spec.partitions)
+                != (&job.spec.account, &job.spec.qos, &job.spec.partitions);
+            self.check_limits(
+                &spec,
+                job.array.as_ref().map_or(1, |part| part.tasks.len().into()) * u64::from(is_moved && groups.is_some()),
+            )?;
         }
         pending.dependency.iter().try_for_each(|dependency| self.check_dependency(dependency, Some(job.family())))?;
         let kept = self.kept_shares(job, update)?;
@@ -116,7 +132,7 @@ impl Core {
 
     /// The jobs swap priorities with their owner's others, by their nice values.
     pub fn top(&mut self, uid: Uid, Top { jobs }: Top) -> Result<(), Refusal> {
-        if !self.state.config.settings.users_may_top {
+        if !self.state.config.settings.scheduling.users_may_top {
             self.check_administrator(uid)?;
         }
         let named: Vec<&Job> = jobs.iter().unique().map(|id| self.job_of(uid, *id)).try_collect()?;
@@ -132,20 +148,21 @@ impl Core {
                 && (ours.owner.uid, &ours.partitions, &ours.account)
                     == (theirs.owner.uid, &theirs.partitions, &theirs.account)
         };
-        let peers = self
-            .state
-            .jobs
-            .values()
+        let ranking = self.ranking();
+        let peers = self.state.jobs.values().filter(is_peer).map(|job| (job, ranking.best_score(job)));
+        let peers = peers.sorted_by(|left, right| right.1.total_cmp(&left.1)).collect_vec();
+        let reordered = named
+            .iter()
+            .copied()
             .filter(is_peer)
-            .sorted_by_key(|job| std::cmp::Reverse(job.priority()))
-            .collect_vec();
-        let reordered =
-            named.iter().copied().filter(is_peer).chain(peers.iter().copied().filter(|job| !jobs.contains(&job.id)));
-        let changes = reordered.zip(&peers).filter(|(job, place)| job.id != place.id).map(|(job, place)| {
-            let nice = i64::from(job.spec.nice) + i64::from(job.priority()) - i64::from(place.priority());
-            let spec =
-                JobSpec { nice: nice.clamp(i32::MIN.into(), i32::MAX.into()) as i32, ..JobSpec::clone(&job.spec) };
-            Change::JobUpdated { job: job.id, spec: spec.into() }
+            .chain(peers.iter().map(|(job, _)| *job).filter(|job| !jobs.contains(&job.id)));
+        let mut above = f64::MAX;
+        let changes = reordered.zip(&peers).filter_map(|(job, (_, place))| {
+            // Equal scores would leave them in the order of submission.
+            let more = (ranking.best_score(job) - place.min(above - 1.0)).ceil();
+            above = ranking.best_score(job) - more;
+            let spec = JobSpec { nice: (f64::from(job.spec.nice) + more) as i32, ..JobSpec::clone(&job.spec) };
+            (more != 0.0).then(|| Change::JobUpdated { job: job.id, spec: spec.into() })
         });
         changes.collect_vec().into_iter().for_each(|change| self.record(change));
         Ok(())
@@ -160,6 +177,8 @@ fn described(before: &JobSpec, update: &JobUpdate) -> JobSpec {
     take(&mut spec.extra, &update.extra);
     take(&mut spec.wckey, &update.wckey);
     take(&mut spec.account, &pending.account);
+    take(&mut spec.qos, &pending.qos);
+    spec.reservation = pending.reservation.clone().or(spec.reservation).filter(|name| !name.is_empty());
     take(&mut spec.nice, &pending.nice);
     take(&mut spec.partitions, &pending.partitions);
     take(&mut spec.work_dir, &pending.work_dir);
@@ -190,6 +209,8 @@ fn resize(request: &mut Request, JobUpdate { nodes, while_pending: update, .. }:
     take(&mut request.excluded, &update.excluded);
     take(&mut request.constraint, &update.constraint);
     take(&mut request.preferred, &update.preferred);
+    take(&mut request.licenses, &update.licenses);
+    request.switches = update.switches.or(request.switches);
     take(&mut request.contiguous, &update.contiguous);
     take(&mut request.oversubscribe, &update.oversubscribe);
     if let Some(Memory::PerCpu(amount) | Memory::PerNode(amount)) = update.memory {

@@ -1,17 +1,22 @@
 //! Fits a request's chunks onto a partition's nodes, given what is free on each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use muster_schemas::{
     config::{NodeConfig, PartitionConfig, Sharing, Unit},
     constraint::Constraint,
     ids::Name,
+    job::JobSpec,
+    quota::{Measure, NODES, Scope},
     request::{Chunk, Request, Tenure},
     resources::Resources,
 };
 
 use super::choose::{self, Need, Offer};
-use crate::state::State;
+use crate::state::{Rule, State};
 
 /// What a job would take of one node.
 #[derive(Clone, Debug, Default)]
@@ -25,8 +30,10 @@ pub struct Claim {
 pub type Free<'a> = &'a dyn Fn(usize) -> Option<Resources>;
 
 /// A request, under the rules of one partition.
+#[derive(Clone, Copy)]
 pub struct Placer<'a> {
-    state: &'a State,
+    pub state: &'a State,
+    pub spec: &'a Arc<JobSpec>,
     request: &'a Request,
     pub partition: &'a PartitionConfig,
     /// In the order in which they are tried.
@@ -35,10 +42,15 @@ pub struct Placer<'a> {
     pub tenure: Tenure,
     /// How many jobs may be on one of its CPUs.
     pub depth: u32,
+    pub min_nodes: u32,
+    pub max_nodes: u32,
+    most_cpus_on_a_node: u64,
+    pub most_leaves: Option<u32>,
 }
 
 impl<'a> Placer<'a> {
-    pub fn new(state: &'a State, request: &'a Request, partition: &'a PartitionConfig) -> Self {
+    pub fn new(state: &'a State, spec: &'a Arc<JobSpec>, partition: &'a PartitionConfig) -> Self {
+        let request = &spec.request;
         let exclusive = request.exclusive || partition.sharing == Sharing::Exclusive;
         let (tenure, depth) = match partition.sharing {
             _ if request.owner_only || partition.owner_only => (Tenure::Private, 1),
@@ -46,12 +58,48 @@ impl<'a> Placer<'a> {
             Sharing::Yes(depth) if request.oversubscribe => (Tenure::Shared, depth),
             _ => (Tenure::Own, 1),
         };
-        let nodes = &state.index.partition_nodes[&partition.name];
-        Self { state, request, partition, nodes, exclusive, tenure, depth }
+        let (nodes, (min_nodes, max_nodes)) =
+            (&state.index.partitions[&partition.name].nodes, super::reasons::node_bounds(state, spec, partition));
+        Self {
+            state,
+            spec,
+            request,
+            partition,
+            nodes,
+            exclusive,
+            tenure,
+            depth,
+            min_nodes,
+            max_nodes,
+            most_cpus_on_a_node: u64::MAX,
+            most_leaves: None,
+        }
     }
 
-    pub fn at_depth(&self, depth: u32) -> Self {
-        Self { depth, ..*self }
+    pub fn among<'n>(&self, nodes: &'n [usize]) -> Placer<'n>
+    where
+        'a: 'n,
+    {
+        Placer { nodes, ..*self }
+    }
+
+    pub fn unshared(&self) -> Self {
+        Self { depth: 1, ..*self }
+    }
+
+    /// So that a request which leaves these open stays within its limits.
+    pub fn within(mut self, rules: &[Rule]) -> Self {
+        for rule in rules {
+            match (rule.scope, rule.measure) {
+                (Scope::JobAtLeast, _) => {}
+                (Scope::Node, Measure::Tres(name)) if &**name == "cpu" => self.most_cpus_on_a_node = rule.amount,
+                (_, Measure::Tres(name)) if &**name == NODES && rule.scope != Scope::Node => {
+                    self.max_nodes = rule.amount.min(self.max_nodes.into()) as u32
+                }
+                _ => {}
+            }
+        }
+        self
     }
 
     fn node(&self, number: usize) -> &'a NodeConfig {
@@ -114,9 +162,10 @@ impl<'a> Placer<'a> {
         let mut claims: BTreeMap<usize, Claim> = BTreeMap::new();
         for (position, chunk) in self.request.chunks.iter().enumerate() {
             let room = |number| {
-                let mut free = free(number).filter(|free| self.has_to_itself(number, free));
-                free.iter_mut().zip(claims.get(&number)).for_each(|(free, claim)| *free -= &claim.resources);
-                self.copies_that_fit(chunk, number, free)
+                let mut free = free(number);
+                let Some(claim) = claims.get(&number) else { return self.copies_that_fit(chunk, number, free) };
+                free.iter_mut().for_each(|free| *free -= &claim.resources);
+                self.copies_beside_own(chunk, number, free)
             };
             let is_led = position == 0 && chunk.host.is_none();
             let (required, is_pool) =
@@ -173,11 +222,15 @@ impl<'a> Placer<'a> {
         Some((required, is_pool))
     }
 
-    fn copies_that_fit(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
+    pub fn copies_that_fit(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
+        self.copies_beside_own(chunk, number, free.filter(|free| self.has_to_itself(number, free)))
+    }
+
+    fn copies_beside_own(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
         let (node, shape, settings) = (self.node(number), chunk.shape, &self.state.config.settings);
         let Some(mut free) = free.filter(|free| free.cpus > 0 && chunk.accepts(node)) else { return 0 };
         let (unit, threads) = (node.cpus_in(settings.allocation_unit), node.cpus_in(Unit::Core));
-        free.cpus -= free.cpus % unit;
+        free.cpus = free.cpus.min(self.most_cpus_on_a_node) / unit * unit;
         let cores = (free.cpus / threads) as u32;
         if free.cpus < shape.cpus.into() {
             return 0;
@@ -244,10 +297,10 @@ impl<'a> Placer<'a> {
         };
         let (required, others): (Vec<_>, _) =
             (required.iter().map(offer).collect(), self.nodes.iter().filter(is_other).map(offer));
-        let demanded = self.partition.min_nodes.min(chunk.copies.unwrap_or(u32::MAX));
+        let demanded = self.min_nodes.min(chunk.copies.unwrap_or(u32::MAX));
         let min_nodes =
             chunk.min_nodes().max(required.len() as u32).max(demanded).max(nodes.map_or(0, |(least, _)| least));
-        let max_nodes = nodes.map_or(u32::MAX, |(_, most)| most).min(self.partition.max_nodes.unwrap_or(u32::MAX));
+        let max_nodes = nodes.map_or(u32::MAX, |(_, most)| most).min(self.max_nodes);
         let wanted_nodes =
             nodes.filter(|_| !self.request.fewest_nodes).map_or(min_nodes, |_| max_nodes.min(self.nodes.len() as u32));
         let Some(copies) = chunk.copies else {

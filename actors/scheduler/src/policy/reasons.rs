@@ -1,15 +1,29 @@
 //! Why a job waits. The checks are the ones that the planner runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
+use jiff::tz::TimeZone;
 use muster_schemas::{
+    accounts::QosFlag,
     config::{PartitionConfig, PartitionState},
     ids::JobId,
     job::{Exit, Hold, Job, JobSpec, JobState, Reason, Stage},
-    text::duration,
+    text::{duration, timestamp},
+    time::Time,
 };
 
-use super::{partitions, rooms::Rooms, throttle_room};
+use super::{
+    View, partitions,
+    placement::Placer,
+    planner::{Examined, Hitch, Planner},
+    priority::{Queue, Ranking},
+    rooms::Rooms,
+    throttle_room,
+    timeline::Promises,
+};
 use crate::state::{Class, State};
 
 /// What keeps a request out of a partition even when no job runs.
@@ -36,6 +50,10 @@ pub enum Obstacle {
     Shape,
     /// The nodes that it needs are down or drained.
     NodesUnavailable,
+    NoAssociation,
+    ForbiddenQos,
+    /// Until its reservation begins; or for good, if it needs one and has none.
+    Reservation(Option<Time>),
 }
 
 impl Obstacle {
@@ -47,6 +65,9 @@ impl Obstacle {
             Self::TooFewNodes { .. } | Self::TooManyNodes { .. } => Reason::PartitionNodeLimit,
             Self::TooManyCpus { .. } | Self::Shape => Reason::PartitionConfig,
             Self::NodesUnavailable => Reason::ReqNodeNotAvail,
+            Self::NoAssociation => Reason::InvalidAccount,
+            Self::ForbiddenQos => Reason::InvalidQOS,
+            Self::Reservation(_) => Reason::Reservation,
         }
     }
 
@@ -61,42 +82,82 @@ impl Obstacle {
             }
             Self::TooManyNodes { asked, most } => format!("it asks for {asked} nodes, and the partition allows {most}"),
             Self::TooManyCpus { asked, most } => format!("it asks for {asked} CPUs, and the partition has {most}"),
-            Self::Closed(_) | Self::Shape | Self::NodesUnavailable => return None,
+            _ => return None,
         })
+    }
+
+    pub fn describe(&self, zone: &TimeZone) -> String {
+        self.excess().unwrap_or_else(|| match self {
+            Self::Closed(state) => format!("no job starts while it is {}", state.name()),
+            Self::NodesUnavailable => "nodes that it needs are down or drained".into(),
+            Self::NoAssociation => "its owner has no association with its account".into(),
+            Self::ForbiddenQos => "its owner may not use its QOS".into(),
+            Self::Reservation(Some(start)) => format!("its reservation begins at {}", timestamp::format(*start, zone)),
+            Self::Reservation(None) => "a job needs a reservation".into(),
+            _ => "the nodes that it may use cannot hold it, even when idle".into(),
+        })
+    }
+}
+
+fn is_exempt(state: &State, spec: &JobSpec, flag: QosFlag) -> bool {
+    state.accounts.qos.get(&*spec.qos).is_some_and(|qos| qos.flags.contains(&flag))
+}
+
+/// The fewest and the most nodes that the partition lets the job have.
+pub(super) fn node_bounds(state: &State, spec: &JobSpec, partition: &PartitionConfig) -> (u32, u32) {
+    let least =
+        Some(partition.min_nodes).filter(|least| *least > 1 && !is_exempt(state, spec, QosFlag::PartitionMinNodes));
+    (
+        least.unwrap_or(0),
+        partition.max_nodes.filter(|_| !is_exempt(state, spec, QosFlag::PartitionMaxNodes)).unwrap_or(u32::MAX),
+    )
+}
+
+/// What keeps it out now, as far as that takes no search of the nodes.
+pub(super) fn bar(View { state, now, .. }: View, spec: &JobSpec, partition: &PartitionConfig) -> Option<Obstacle> {
+    let (accounts, scheduling) = (&state.accounts, &state.config.settings.scheduling);
+    let association =
+        (!scheduling.enforced.is_empty()).then(|| accounts.find(&spec.account, &spec.owner.user, &partition.name));
+    match (association, spec.reservation.as_ref().and_then(|name| state.reservations.get(name))) {
+        (Some(None), _) => Some(Obstacle::NoAssociation),
+        (Some(Some(key)), _) if scheduling.enforces("qos") && !accounts.allowed_qos(key).contains(&*spec.qos) => {
+            Some(Obstacle::ForbiddenQos)
+        }
+        (_, Some(reservation)) if !reservation.is_active(now) => Some(Obstacle::Reservation(Some(reservation.start))),
+        (_, None) if partition.policy.needs_reservation => Some(Obstacle::Reservation(None)),
+        _ => limit(state, spec, partition),
     }
 }
 
 /// The partition's own limits, which take no search of its nodes.
 pub(super) fn limit(state: &State, spec: &JobSpec, partition: &PartitionConfig) -> Option<Obstacle> {
     let time = partition.time_limit(spec.time_limit);
-    let most = partition.max_nodes.unwrap_or(u32::MAX).min(state.index.partition_nodes[&partition.name].len() as u32);
+    let (least, most) = node_bounds(state, spec, partition);
+    let most = most.min(state.index.partitions[&partition.name].nodes.len() as u32);
     let asked = spec.request.min_nodes();
     let widest =
         spec.request.chunks.iter().map(|chunk| chunk.nodes.map_or(chunk.copies.unwrap_or(u32::MAX), |range| range.max));
     let widest = widest.fold(0, u32::saturating_add);
-    if time > partition.max_time {
+    if time > partition.max_time && !is_exempt(state, spec, QosFlag::PartitionTimeLimit) {
         let [asked, most] = [time, partition.max_time].map(|limit| duration::limit(limit, duration::long));
         Some(Obstacle::TimeLimit { asked, most })
     } else if asked > most {
         Some(Obstacle::TooManyNodes { asked, most })
-    } else if widest < partition.min_nodes {
-        Some(Obstacle::TooFewNodes { asked: widest, least: partition.min_nodes })
+    } else if widest < least {
+        Some(Obstacle::TooFewNodes { asked: widest, least })
     } else {
         matches!(partition.state, PartitionState::Down | PartitionState::Inactive)
             .then_some(Obstacle::Closed(partition.state))
     }
 }
 
-pub fn obstacle(state: &State, spec: &JobSpec, partition: &PartitionConfig) -> Option<Obstacle> {
+pub fn obstacle(state: &State, spec: &Arc<JobSpec>, partition: &PartitionConfig) -> Option<Obstacle> {
     let fits = |is_open: &dyn Fn(usize) -> bool| Rooms::when_idle(state).take(spec, partition, is_open).is_some();
     let limit = limit(state, spec, partition);
     if limit.is_some() || fits(&|node| state.index.nodes[node].usable) {
         return limit;
     }
-    let most = state.index.partition_nodes[&partition.name]
-        .iter()
-        .map(|node| state.index.nodes[*node].room.capacity.cpus)
-        .sum();
+    let most = state.index.partitions[&partition.name].capacity.cpus;
     Some(match spec.request.minimum().cpus {
         asked if asked > most => Obstacle::TooManyCpus { asked, most },
         _ if fits(&|_| true) => Obstacle::NodesUnavailable,
@@ -106,14 +167,15 @@ pub fn obstacle(state: &State, spec: &JobSpec, partition: &PartitionConfig) -> O
 
 /// Gives the reasons of many jobs, with one search for each class.
 pub struct Explainer<'a> {
-    state: &'a State,
-    blocked: &'a BTreeSet<JobId>,
-    obstacles: BTreeMap<Class, Option<Reason>>,
+    ranking: Ranking<'a>,
+    hindrances: BTreeMap<Class, Option<Reason>>,
+    /// For each partition that has been asked about, the first job that waits there only for resources.
+    firsts: Option<HashMap<&'a str, JobId>>,
 }
 
 impl<'a> Explainer<'a> {
-    pub fn new(state: &'a State, blocked: &'a BTreeSet<JobId>) -> Self {
-        Self { state, blocked, obstacles: BTreeMap::new() }
+    pub fn new(ranking: Ranking<'a>) -> Self {
+        Self { ranking, hindrances: BTreeMap::new(), firsts: None }
     }
 
     pub fn reason(&mut self, job: &Job) -> Reason {
@@ -132,24 +194,84 @@ impl<'a> Explainer<'a> {
     }
 
     fn why_pending(&mut self, job: &Job) -> Reason {
-        let state = self.state;
-        match (job.hold, &job.dependency) {
+        let state = self.ranking.view.state;
+        let leader = state.jobs.get(&job.leader()).unwrap_or(job);
+        match (job.hold, &leader.dependency) {
             (Some(Hold::User | Hold::SpecialExit), _) => Reason::JobHeldUser,
             (Some(Hold::LaunchFailure), _) => Reason::LaunchFailedRequeuedHeld,
+            (Some(Hold::ReservationDeleted), _) => Reason::ReservationDeleted,
             (Some(Hold::Admin), _) => Reason::JobHeldAdmin,
             (_, Some(dependency)) if dependency.is_hopeless() => Reason::DependencyNeverSatisfied,
             (_, Some(_)) => Reason::Dependency,
             _ if job.begin.is_some() => Reason::BeginTime,
             _ if throttle_room(state, job) == 0 => Reason::JobArrayTaskLimit,
-            _ => {
-                let everywhere = || {
-                    let obstacles: Option<Vec<_>> =
-                        partitions(state, &job.spec).map(|partition| obstacle(state, &job.spec, partition)).collect();
-                    Some(obstacles?.first().map_or(Reason::PartitionConfig, Obstacle::reason))
-                };
-                let in_line = if self.blocked.contains(&job.leader()) { Reason::Resources } else { Reason::Priority };
-                self.obstacles.entry(Class(job.spec.clone())).or_insert_with(everywhere).unwrap_or(in_line)
-            }
+            _ => self
+                .hindrance(&job.spec)
+                .unwrap_or_else(|| if self.is_first(leader) { Reason::Resources } else { Reason::Priority }),
         }
+    }
+
+    fn is_first(&mut self, job: &Job) -> bool {
+        let state = self.ranking.view.state;
+        let firsts = self.firsts.take().unwrap_or_else(|| {
+            let (mut queue, mut firsts) = (Queue::new(self.ranking), HashMap::new());
+            while let Some((place, class, spec)) = queue.pop() {
+                if throttle_room(state, &state.jobs[&place.rank.0.job]) == 0 {
+                    queue.advance(class);
+                } else if spec.partitions.iter().any(|name| !firsts.contains_key(&**name))
+                    && self.hindrance(spec).is_none()
+                {
+                    spec.partitions.iter().for_each(|name| _ = firsts.entry(&**name).or_insert(place.rank.0.job));
+                }
+            }
+            firsts
+        });
+        self.firsts.insert(firsts).values().any(|first| *first == job.id)
+    }
+
+    /// What holds a class in all its partitions, other than busy nodes.
+    fn hindrance(&mut self, spec: &Arc<JobSpec>) -> Option<Reason> {
+        let ranking @ Ranking { view: view @ View { state, now, .. }, .. } = self.ranking;
+        let in_partition = |partition| {
+            if let Some(obstacle) = bar(view, spec, partition).or_else(|| obstacle(state, spec, partition)) {
+                return Some(obstacle.reason());
+            } else if state.reservations.is_empty()
+                && spec.request.licenses.named.is_empty()
+                && state.rules(spec, partition).is_empty()
+            {
+                return None;
+            }
+            let (mut promises, mut examined, freed) = (Promises::default(), Examined::default(), Default::default());
+            let (planner, placer) =
+                (Planner::new(ranking, &mut promises, &mut examined, &freed, 0), Placer::new(state, spec, partition));
+            let span = planner.span(spec, planner.time_limit(spec, partition));
+            let is_reserved = || {
+                let is_maintained = |node| {
+                    planner
+                        .timeline
+                        .meeting(node, now, now.plus_seconds(span.seconds))
+                        .any(|other| other.is_for_maintenance())
+                };
+                spec.reservation.is_none()
+                    && Rooms::when_idle(state).take(spec, partition, |node| !is_maintained(node)).is_none()
+            };
+            match planner.find_room(&placer).err()? {
+                Hitch::Limit(breach) => Some(Reason::Limit(breach.limit.reason().into())),
+                _ if !planner.timeline.has_licenses(&placer, now, span) => Some(Reason::Licenses),
+                _ => (state.reservations.values().any(|other| other.is_for_maintenance()) && is_reserved())
+                    .then_some(Reason::ReservedForMaintenance),
+            }
+        };
+        let everywhere = || {
+            Some(
+                partitions(state, spec)
+                    .map(in_partition)
+                    .collect::<Option<Vec<_>>>()?
+                    .into_iter()
+                    .next()
+                    .unwrap_or(Reason::PartitionConfig),
+            )
+        };
+        self.hindrances.entry(Class(spec.clone())).or_insert_with(everywhere).clone()
     }
 }

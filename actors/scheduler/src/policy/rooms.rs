@@ -1,109 +1,132 @@
-//! What is free on the nodes as a plan takes shape.
+//! What is free on the nodes as a plan takes shape. The cluster's licenses count as one more node.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use muster_schemas::{
     config::PartitionConfig,
-    ids::{Name, Uid},
-    job::JobSpec,
+    ids::JobId,
+    job::{Job, JobSpec},
     request::{Share, Tenure},
     resources::Resources,
+    time::Time,
 };
 
-use super::placement::Placer;
-use crate::state::{Room, State};
-
-/// A job on a node, as far as it concerns the jobs that might join it.
-#[derive(Clone)]
-struct Tenant {
-    owner: Uid,
-    partition: Name,
-    cpus: u64,
-    is_private: bool,
-}
+use super::{
+    placement::{Claim, Placer},
+    topology,
+};
+use crate::state::{Room, State, Tenant};
 
 #[derive(Clone)]
 pub struct Rooms<'a> {
     state: &'a State,
     /// Pretend that no job runs.
     idle: bool,
-    /// With the jobs that the plan has put there.
-    changed: HashMap<usize, (Room, Vec<Tenant>)>,
+    /// With the jobs that the plan has put there, and when each will have gone.
+    changed: HashMap<usize, (Room, Vec<(Time, Tenant)>)>,
+    /// The jobs that the plan has taken off their nodes.
+    gone: HashSet<JobId>,
 }
 
 impl<'a> Rooms<'a> {
     pub fn now(state: &'a State) -> Self {
-        Self { state, idle: false, changed: HashMap::new() }
+        Self { state, idle: false, changed: HashMap::new(), gone: HashSet::new() }
     }
 
     pub fn when_idle(state: &'a State) -> Self {
         Self { idle: true, ..Self::now(state) }
     }
 
-    fn tenants(&self, number: usize) -> impl Iterator<Item = Tenant> {
-        let (state, name) = (self.state, &self.state.config.nodes[number].name);
-        let running = state.index.nodes[number].jobs.iter().filter(|_| !self.idle).filter_map(move |id| {
-            let job = &state.jobs[id];
-            let share = job.shares.iter().find(|share| share.node == *name)?;
-            Some(Tenant::new(&job.spec, job.partition.as_ref()?, share))
-        });
-        running.chain(self.changed.get(&number).into_iter().flat_map(|(_, planned)| planned.iter().cloned()))
+    pub fn has_taken(&self, id: JobId) -> bool {
+        self.gone.contains(&id)
     }
 
-    fn free(&self, number: usize, owner: Uid, placer: &Placer) -> Option<Resources> {
-        let (node, changed) = (&self.state.index.nodes[number], self.changed.get(&number));
+    /// Each with when it will have gone.
+    pub fn tenants(&self, number: usize) -> impl Iterator<Item = (Time, &Tenant)> {
+        let running = self.state.index.place(number).tenants.iter();
+        let running = running.filter(|((_, id), _)| !self.idle && (self.gone.is_empty() || !self.gone.contains(id)));
+        let planned = self.changed.get(&number).into_iter().flat_map(|(_, planned)| planned);
+        running.map(|((until, _), tenant)| (*until, tenant)).chain(planned.map(|(until, tenant)| (*until, tenant)))
+    }
+
+    /// Nothing, if the node is kept for another user's jobs, or the job wants it kept for its owner's.
+    pub fn free(&self, number: usize, placer: &Placer) -> Option<Resources> {
+        let (node, changed) = (self.state.index.place(number), self.changed.get(&number));
         let mut free = match changed {
             Some((room, _)) => room.free(placer.depth),
             None if self.idle => node.room.capacity.clone(),
             None => node.room.free(placer.depth),
         };
-        let is_private = placer.tenure == Tenure::Private;
+        let (is_private, keeps) = (placer.tenure == Tenure::Private, |job: &Tenant| job.tenure == Tenure::Private);
         let is_kept =
-            node.private_jobs > 0 || changed.is_some_and(|(_, planned)| planned.iter().any(|job| job.is_private));
-        if (is_private || is_kept)
-            && self.tenants(number).any(|job| job.owner != owner && (is_private || job.is_private))
-        {
+            node.private_jobs > 0 || changed.is_some_and(|(_, planned)| planned.iter().any(|(_, job)| keeps(job)));
+        let clashes =
+            |(_, job): (Time, &Tenant)| job.spec.owner.uid != placer.spec.owner.uid && (is_private || keeps(job));
+        if (is_private || is_kept) && number != self.state.index.pool_number() && self.tenants(number).any(clashes) {
             return None;
         }
         if let Some(most) = placer.partition.max_cpus_per_node {
-            let used =
-                self.tenants(number).filter(|job| job.partition == placer.partition.name).map(|job| job.cpus).sum();
-            free.cpus = free.cpus.min(u64::from(most).saturating_sub(used));
+            let own = self.tenants(number).filter(|(_, job)| job.partition == placer.partition.name);
+            free.cpus = free.cpus.min(u64::from(most).saturating_sub(own.map(|(_, job)| job.resources.cpus).sum()));
         }
         Some(free)
     }
 
-    /// Takes what the job needs from the partition's open nodes, or takes nothing.
+    fn change(&mut self, number: usize) -> &mut (Room, Vec<(Time, Tenant)>) {
+        let present = &self.state.index.place(number).room;
+        let untouched =
+            || (if self.idle { Room::empty(present.capacity.clone()) } else { present.clone() }, Vec::new());
+        self.changed.entry(number).or_insert_with(untouched)
+    }
+
+    /// Returns the job's shares of nodes.
+    pub fn occupy(&mut self, placer: &Placer, claims: Vec<Claim>, until: Time) -> Vec<Share> {
+        let nodes = &self.state.config.nodes;
+        let shares = claims.into_iter().filter_map(|claim| {
+            let (name, (room, planned)) = (nodes.get(claim.node).map(|node| &node.name), self.change(claim.node));
+            let share = room.carve(name.unwrap_or(&placer.partition.name), claim.tasks, claim.resources, placer.tenure);
+            room.enter(&share, true);
+            let (spec, partition) = (placer.spec.clone(), placer.partition.name.clone());
+            planned.push((until, Tenant { spec, partition, resources: share.resources.clone(), tenure: share.tenure }));
+            name.map(|_| share)
+        });
+        shares.collect()
+    }
+
+    /// Takes a running job off its nodes, or puts it back. One that is only suspended keeps all but its CPUs.
+    pub fn set_present(&mut self, job: &Job, only_cpus: bool, present: bool) {
+        if present {
+            self.gone.remove(&job.id)
+        } else {
+            self.gone.insert(job.id)
+        };
+        for (number, share) in self.state.index.places_of(job) {
+            let (room, _) = self.change(number);
+            room.enter(&share, present);
+            if only_cpus {
+                room.enter_all_but_cpus(&share, !present);
+            }
+        }
+    }
+
+    pub fn has_cpus_of(&self, job: &Job, depth: u32) -> bool {
+        self.state.index.places_of(job).all(|(number, share)| {
+            self.changed
+                .get(&number)
+                .map_or(&self.state.index.place(number).room, |(room, _)| room)
+                .has_cpus_of(&share, depth)
+        })
+    }
+
+    /// Takes what the job needs from the partition's open nodes, whatever lies ahead.
     pub fn take(
         &mut self,
-        spec: &JobSpec,
+        spec: &std::sync::Arc<JobSpec>,
         partition: &PartitionConfig,
         is_open: impl Fn(usize) -> bool,
     ) -> Option<Vec<Share>> {
-        let (state, placer) = (self.state, Placer::new(self.state, &spec.request, partition));
-        let fit = |placer: &Placer| {
-            placer.fit(&|number| is_open(number).then(|| self.free(number, spec.owner.uid, placer))?)
-        };
-        // CPUs are shared only when no idle ones will do.
-        let claims = (1..=placer.depth.min(2))
-            .find_map(|tier| fit(&placer.at_depth(if tier == 1 { 1 } else { placer.depth })))?;
-        let shares = claims.into_iter().map(|claim| {
-            let present = &state.index.nodes[claim.node].room;
-            let untouched =
-                || (if self.idle { Room::empty(present.capacity.clone()) } else { present.clone() }, Vec::new());
-            let (room, planned) = self.changed.entry(claim.node).or_insert_with(untouched);
-            let share = room.carve(&state.config.nodes[claim.node].name, claim.tasks, claim.resources, placer.tenure);
-            room.enter(&share, true);
-            planned.push(Tenant::new(spec, &partition.name, &share));
-            share
-        });
-        Some(shares.collect())
-    }
-}
-
-impl Tenant {
-    fn new(spec: &JobSpec, partition: &Name, share: &Share) -> Self {
-        let is_private = share.tenure == Tenure::Private;
-        Self { owner: spec.owner.uid, partition: partition.clone(), cpus: share.resources.cpus, is_private }
+        let placer = Placer::new(self.state, spec, partition);
+        let claims = topology::arrange(&placer, &|number| is_open(number).then(|| self.free(number, &placer))?)?;
+        Some(self.occupy(&placer, claims, Time::default()))
     }
 }

@@ -37,6 +37,8 @@ pub fn place(state: &State, job: &Job, spec: &StepSpec) -> Result<Vec<Share>, Re
         ..spec.request.clone()
     });
     let (request, settings) = (laid_out.as_ref().unwrap_or(&spec.request), &state.config.settings);
+    let packed = settings.scheduling.packs_steps.then(|| StepRequest { pack: true, ..request.clone() });
+    let request = packed.as_ref().unwrap_or(request);
     let fitter = Fitter {
         job,
         request,

@@ -6,16 +6,13 @@ use muster_schemas::{
     config::Config,
     event::{Change, Event},
     ids::{JobId, Name, StepKey, Token},
-    job::{ArrayPart, Exit, Hold, Job, JobSpec, JobState, Outcome, Stage},
+    job::{ArrayPart, Exit, Hold, Job, JobSpec, JobState, Outcome, Stage, Suspension},
     node::NodeStatus,
     text::IndexSet,
     time::Time,
 };
 
-use super::{
-    Consequence, Receipt, State,
-    index::{blobs_of_job, is_ready},
-};
+use super::{Class, Consequence, Receipt, State, index::blobs_of_job};
 
 impl State {
     /// How much longer than its job a submission is remembered: longer than a client retries.
@@ -28,13 +25,14 @@ impl State {
                 (self.epoch, self.paused) = (*epoch, false);
                 self.node_status.values_mut().for_each(|status| status.responding = false);
                 self.index.nodes.iter_mut().for_each(|node| node.usable = false);
+                self.index.open.clear();
             }
             Change::Paused => self.paused = true,
             Change::Configured(file) => {
-                self.configure(self.config.with_edits(&self.file_config, file).into());
+                self.configure(at, self.config.with_edits(&self.file_config, file).into());
                 self.file_config = file.clone();
             }
-            Change::Altered(config) => self.configure(config.clone()),
+            Change::Altered(config) => self.configure(at, config.clone()),
             Change::NodeRegistered { node, inventory } => self.change_node(node, |status| {
                 (status.inventory, status.responding) = (Some(inventory.clone()), true);
             }),
@@ -47,14 +45,14 @@ impl State {
             Change::JobDeferred { job, begin } => self.change_job(*job, at, |job| job.begin = *begin),
             Change::JobDepends { job, dependency } => self.depend(at, *job, dependency),
             Change::JobUpdated { job, spec } => self.update(at, *job, spec),
-            Change::JobStarted { job, partition, time_limit, shares } => {
+            Change::JobStarted { job, partition, time_limit, shares, priority, billing } => {
                 let overtime = self
                     .config
                     .partition(partition)
                     .and_then(|partition| partition.overtime)
                     .or(self.config.settings.overtime);
                 self.change_job(*job, at, |job| {
-                    job.overtime = overtime;
+                    (job.overtime, job.priority, job.billing) = (overtime, *priority, *billing);
                     (job.state, job.started) = (JobState::Running, Some(at));
                     job.array.iter_mut().for_each(|part| part.is_folded = false);
                     (job.partition, job.time_limit, job.shares) =
@@ -70,7 +68,28 @@ impl State {
             }
             Change::JobPrepared { job } => self.enter_stage(at, *job, Stage::Prolog),
             Change::AlarmRang { job, alarm } => self.change_job(*job, at, |job| job.rung.push(*alarm)),
-            Change::JobSuspended { job, is_suspended } => self.suspend(at, *job, *is_suspended),
+            Change::JobSuspended { job, cause } => self.suspend(at, *job, *cause),
+            Change::JobPreempted { job, until, state } => {
+                self.change_job(*job, at, |job| job.preempted = Some((at, *until, *state)))
+            }
+            Change::AccountsEdited { token, edits } => {
+                self.last_change = Some(*token);
+                self.reprice(at, |state| Arc::make_mut(&mut state.accounts).apply(edits));
+                if self.config.settings.scheduling.enforces("limits") {
+                    self.rebuild_index();
+                }
+            }
+            Change::UsageReset(whose) => self.reset_usage(at, whose),
+            Change::ReservationSet { token, reservation } => {
+                let is_new = self.reservations.insert(reservation.name.clone(), *reservation.clone()).is_none();
+                (self.last_change, self.last_reservation) =
+                    (Some(*token), (self.last_reservation.0 + u32::from(is_new), reservation.name.clone()));
+                self.index.enter_reservations(self.reservations.values());
+            }
+            Change::ReservationRemoved { name } => {
+                self.reservations.remove(name);
+                self.index.enter_reservations(self.reservations.values());
+            }
             Change::JobShrank { job, shares } => self.change_job(*job, at, |job| job.shares = shares.clone()),
             Change::JobEnding { job, outcome, exit } => self.settle(at, *job, *outcome, *exit),
             Change::JobRevived { job } => {
@@ -97,8 +116,8 @@ impl State {
         }
     }
 
-    fn configure(&mut self, config: Arc<Config>) {
-        self.config = config;
+    fn configure(&mut self, at: Time, config: Arc<Config>) {
+        self.reprice(at, |state| state.config = config);
         self.rebuild_index();
         self.node_status.retain(|name, _| self.index.node_numbers.contains_key(name));
     }
@@ -106,8 +125,9 @@ impl State {
     fn change_node(&mut self, name: &Name, change: impl FnOnce(&mut NodeStatus)) {
         change(self.node_status.entry(name.clone()).or_default());
         let usable = self.is_usable(name);
-        if let Some(node) = self.index.node_mut(name) {
-            node.usable = usable;
+        if let Some(number) = self.index.node_numbers.get(name).copied() {
+            self.index.nodes[number].usable = usable;
+            self.index.review_openness(number);
         }
     }
 
@@ -118,8 +138,15 @@ impl State {
         }
         let array =
             spec.array.as_ref().map(|whole| ArrayPart { array: id, tasks: whole.tasks.clone(), is_folded: true });
-        let mut job = Job { id, spec: spec.clone(), array, hold, submitted: at, ..Job::default() };
-        job.eligible = is_ready(&job).then_some(at);
+        // The first of its class is likely to have an equal spec, and a million jobs should not each have their own.
+        let equal = self
+            .index
+            .ready
+            .get_key_value(&Class(spec.clone()))
+            .map(|(class, _)| &class.0)
+            .filter(|other| *other == spec);
+        let mut job = Job { id, spec: equal.unwrap_or(spec).clone(), array, hold, submitted: at, ..Job::default() };
+        self.review_eligibility(&mut job, at);
         self.insert(job);
     }
 
@@ -160,10 +187,12 @@ impl State {
         split.into_iter().for_each(|job| self.insert(job));
     }
 
-    fn suspend(&mut self, at: Time, id: JobId, is_suspended: bool) {
+    fn suspend(&mut self, at: Time, id: JobId, cause: Option<Suspension>) {
+        let is_suspended = cause.is_some();
         self.change_job(id, at, |job| {
             job.state = if is_suspended { JobState::Suspended } else { JobState::Running };
             job.pauses.set(is_suspended, at);
+            job.suspension = cause;
         });
         for key in self.running_steps(id).map(|step| step.key).collect::<Vec<_>>() {
             self.change_step(key, |step| step.pauses.set(is_suspended, at));
@@ -179,7 +208,7 @@ impl State {
             .consequences
             .extend(component.map(|component| Consequence::ComponentSettled(component, outcome, exit)));
         if job.state == JobState::Suspended {
-            self.suspend(at, id, false);
+            self.suspend(at, id, None);
         }
         self.change_job(id, at, |job| {
             (job.outcome, job.exit) = (Some(outcome), exit);
@@ -201,6 +230,8 @@ impl State {
         if job.spec.recurrence.is_some() || (job.started.is_some() && !programs.controller_epilog.is_empty()) {
             self.touched.consequences.push_back(Consequence::AttemptEnded(job.clone().into()));
         }
+        let run = job.started.map(|_| (job.spec.clone(), job.run_seconds(at)));
+        run.into_iter().for_each(|(spec, seconds)| self.learn(&spec, seconds, at));
         let mut attempt = None;
         self.change_job(id, at, |job| {
             (job.state, job.ended, job.dependency) = (outcome.state, Some(at), None);

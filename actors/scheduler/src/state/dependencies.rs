@@ -59,7 +59,11 @@ impl State {
     fn has_live_namesake(&self, job: &Job) -> bool {
         self.jobs.values().any(|other| {
             let is_ahead = other.family() < job.family() || other.state.holds_resources();
-            is_ahead && !other.state.is_final() && other.family() != job.family() && other.leader() != job.id && are_namesakes(job, other)
+            is_ahead
+                && !other.state.is_final()
+                && other.family() != job.family()
+                && other.leader() != job.id
+                && are_namesakes(job, other)
         })
     }
 

@@ -2,32 +2,49 @@
 //! anew, and [`State::change_job`] keeps them in step.
 
 use std::{
-    cmp::{Ordering, Reverse},
+    borrow::Cow,
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
+use fixedbitset::FixedBitSet;
 use muster_schemas::{
-    config::NodeConfig,
+    accounts::Accounts,
+    config::{Config, NodeConfig},
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
-    job::{Alarm, Job, JobSpec, JobState, Occasion},
+    job::{Alarm, Job, JobSpec, JobState, Occasion, Suspension},
     request::{Share, Tenure},
+    reservation::Reservation,
+    resources::Resources,
     step::Step,
     time::Time,
 };
 
-use super::{Room, State};
+use super::{Holder, Room, State, Tally, habits::Backlog, tallies, usage::charge_mark};
 
 /// A node's memory where it is not counted: more than any jobs can ask for.
 const BOUNDLESS: u64 = u64::MAX / 2;
+/// What a job without a time limit is planned with. So such jobs are expected to end in the order in which they began.
+pub const YEAR_SECONDS: u64 = 365 * 86_400;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Index {
     /// In the order of the configuration's nodes.
     pub nodes: Vec<NodeEntry>,
     pub node_numbers: HashMap<Name, usize>,
-    /// Each partition's nodes, in the order in which they are tried.
-    pub partition_nodes: HashMap<Name, Vec<usize>>,
+    pub partitions: HashMap<Name, Members>,
+    /// The cluster's licenses, as if they were one more node.
+    pool: NodeEntry,
+    pub cpus: u64,
+    /// The usable nodes that have an idle CPU.
+    pub open: FixedBitSet,
+    /// The suspended jobs that resume when they can.
+    pub displaced: BTreeSet<JobId>,
+    pub backlog: Backlog,
+    /// Only while limits are enforced, by these rules.
+    pub tallies: BTreeMap<Holder, Tally>,
+    limits: Option<(Arc<Accounts>, Arc<Config>)>,
     /// The pending jobs that wait for nothing but resources.
     pub ready: BTreeMap<Class, BTreeSet<Rank>>,
     pub job_timers: BTreeSet<(Time, JobId)>,
@@ -44,11 +61,31 @@ pub struct Index {
     pub singletons: BTreeSet<JobId>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
+pub struct Members {
+    /// In the order in which they are tried.
+    pub nodes: Vec<usize>,
+    pub has: FixedBitSet,
+    pub capacity: Resources,
+}
+
+/// A job on a node, as far as it concerns the jobs that come after it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenant {
+    pub spec: Arc<JobSpec>,
+    pub partition: Name,
+    pub resources: Resources,
+    pub tenure: Tenure,
+}
+
+#[derive(Debug, Default, PartialEq)]
 pub struct NodeEntry {
     pub room: Room,
-    /// Those that have a share of it.
-    pub jobs: BTreeSet<JobId>,
+    pub reservations: Vec<Name>,
+    /// Those above it, from its leaf up.
+    pub switches: Vec<usize>,
+    /// By when each will have gone.
+    pub tenants: BTreeMap<(Time, JobId), Tenant>,
     /// How many of these keep it for their owner.
     pub private_jobs: u32,
     /// It may be given new jobs.
@@ -65,7 +102,7 @@ pub struct ArrayEntry {
     pub failed: u32,
 }
 
-/// Jobs that the same nodes would suit. If one cannot start, none behind it can.
+/// Jobs that the same nodes would suit, and the same limits and priority apply to. If one cannot start, none behind it can.
 #[derive(Clone, Debug)]
 pub struct Class(pub Arc<JobSpec>);
 
@@ -76,7 +113,8 @@ impl Ord for Class {
             return Ordering::Equal;
         }
         fn key(spec: &JobSpec) -> impl Ord {
-            (&spec.request, &spec.partitions, spec.time_limit, spec.component, spec.owner.uid)
+            let standing = (spec.owner.uid, &spec.account, &spec.qos, spec.nice, spec.priority, &spec.reservation);
+            (spec.time_limit, spec.min_time, spec.deadline, standing, &spec.request, &spec.partitions, spec.component)
         }
         key(ours).cmp(&key(theirs))
     }
@@ -96,19 +134,37 @@ impl PartialEq for Class {
 
 impl Eq for Class {}
 
-/// A job's place in the queue; lower goes first.
+/// A job's place in its class, where lower goes first, and the times that its priority depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    priority: Reverse<u32>,
-    family: JobId,
+    pub family: JobId,
     first_task: u32,
     pub job: JobId,
+    pub submitted: Time,
+    pub eligible: Time,
+    /// From when it goes ahead of shorter jobs.
+    pub due: Option<Time>,
 }
 
 impl Rank {
-    fn of(job: &Job) -> Self {
+    /// One that is not eligible is ranked as if it had just become so.
+    pub fn of(job: &Job, now: Time) -> Self {
         let first_task = job.array.as_ref().and_then(|part| part.tasks.first()).unwrap_or(0);
-        Self { priority: Reverse(job.priority()), family: job.family(), first_task, job: job.id }
+        let (eligible, due) = (job.eligible.unwrap_or(now), job.outlook.map(|(_, due)| due));
+        Self { family: job.family(), first_task, job: job.id, submitted: job.submitted, eligible, due }
+    }
+}
+
+/// When a job that holds resources will have given them back.
+fn departure(job: &Job) -> Time {
+    let far = |from: Time| from.plus_seconds(YEAR_SECONDS);
+    let end = job
+        .deadline()
+        .map(|deadline| job.overtime.map_or(Some(deadline), |more| more.after(deadline)).unwrap_or(far(deadline)));
+    match (job.state, job.preempted) {
+        (JobState::Completing, _) => Time::default(),
+        (_, Some((_, until, _))) => end.map_or(until, |end| end.min(until)),
+        _ => end.unwrap_or(far(job.pauses.since.or(job.started).unwrap_or_default())),
     }
 }
 
@@ -129,7 +185,7 @@ fn due(job: &Job) -> Option<Time> {
     match job.state {
         JobState::Pending if hopelessness(job).is_some() => Some(Time::default()),
         JobState::Pending => job.begin.into_iter().chain(job.spec.latest_start()).min(),
-        JobState::Running => job.next_alarm().map(|(due, _)| due),
+        JobState::Running | JobState::Suspended => job.next_alarm().map(|(due, _)| due),
         _ => None,
     }
 }
@@ -148,10 +204,14 @@ impl Index {
         if is_ready(job) && job.leader() == job.id {
             let class = Class(job.spec.clone());
             let queue = self.ready.entry(class.clone()).or_default();
-            include(queue, Rank::of(job), present);
+            include(queue, Rank::of(job, job.submitted), present);
             if queue.is_empty() {
                 self.ready.remove(&class);
             }
+        }
+        self.backlog.enter(job, present);
+        if let Some((accounts, config)) = self.limits.as_ref().filter(|_| !job.state.is_final()) {
+            tallies::enter(&mut self.tallies, accounts, config, job, present);
         }
         if let Some(due) = due(job) {
             include(&mut self.job_timers, (due, job.id), present);
@@ -161,7 +221,10 @@ impl Index {
         }
         if job.state.holds_resources() {
             include(&mut self.holding_resources, job.id, present);
-            job.shares.iter().for_each(|share| self.enter_share(job, share, present));
+            include(&mut self.displaced, job.id, present && job.suspension == Some(Suspension::Displaced));
+            for (number, share) in self.places_of(job).collect::<Vec<_>>() {
+                self.enter_share(number, job, &share, present);
+            }
         }
         if let Some(dependency) = &job.dependency {
             for condition in &dependency.conditions {
@@ -185,15 +248,58 @@ impl Index {
         }
     }
 
-    fn enter_share(&mut self, job: &Job, share: &Share, present: bool) {
-        let Some(node) = self.node_mut(&share.node) else { return };
-        include(&mut node.jobs, job.id, present);
+    pub fn pool_number(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn place(&self, number: usize) -> &NodeEntry {
+        self.nodes.get(number).unwrap_or(&self.pool)
+    }
+
+    /// What a started job has of each node, and of the licenses.
+    pub fn places_of<'j>(&self, job: &'j Job) -> impl Iterator<Item = (usize, Cow<'j, Share>)> {
+        let licenses = Some(&job.spec.request.licenses).filter(|licenses| !licenses.named.is_empty());
+        let licenses = licenses.map(|licenses| Share { resources: licenses.clone(), ..Share::default() });
+        let nodes =
+            job.shares.iter().filter_map(|share| Some((*self.node_numbers.get(&share.node)?, Cow::Borrowed(share))));
+        nodes.chain(licenses.map(|share| (self.pool_number(), Cow::Owned(share))))
+    }
+
+    fn enter_share(&mut self, number: usize, job: &Job, share: &Share, present: bool) {
+        let (node, key) = (self.nodes.get_mut(number).unwrap_or(&mut self.pool), (departure(job), job.id));
+        let has_cpus = job.suspension.is_none_or(|cause| cause == Suspension::Sliced);
+        if present {
+            let resources =
+                Resources { cpus: if has_cpus { share.resources.cpus } else { 0 }, ..share.resources.clone() };
+            let (spec, partition) = (job.spec.clone(), job.partition.clone().unwrap_or_default());
+            node.tenants.insert(key, Tenant { spec, partition, resources, tenure: share.tenure });
+        } else {
+            node.tenants.remove(&key);
+        }
         if share.tenure == Tenure::Private {
             node.private_jobs = if present { node.private_jobs + 1 } else { node.private_jobs - 1 };
         }
-        match job.state {
-            JobState::Suspended => node.room.enter_all_but_cpus(share, present),
-            _ => node.room.enter(share, present),
+        if has_cpus {
+            node.room.enter(share, present)
+        } else {
+            node.room.enter_all_but_cpus(share, present)
+        }
+        self.review_openness(number);
+    }
+
+    pub(super) fn review_openness(&mut self, number: usize) {
+        if let Some(node) = self.nodes.get(number) {
+            self.open.set(number, node.usable && node.room.idle_cpus() > 0);
+        }
+    }
+
+    pub(super) fn enter_reservations<'r>(&mut self, reservations: impl Iterator<Item = &'r Reservation>) {
+        self.nodes.iter_mut().chain([&mut self.pool]).for_each(|node| node.reservations.clear());
+        for Reservation { name, nodes, licenses, .. } in reservations {
+            nodes
+                .iter()
+                .for_each(|node| self.node_mut(node).into_iter().for_each(|node| node.reservations.push(name.clone())));
+            self.pool.reservations.extend((!licenses.named.is_empty()).then(|| name.clone()));
         }
     }
 
@@ -234,17 +340,31 @@ impl State {
     }
 
     pub fn fresh_index(&self) -> Index {
-        let nodes = &self.config.nodes;
+        let (nodes, scheduling) = (&self.config.nodes, &self.config.settings.scheduling);
         let mut index = Index {
             nodes: nodes.iter().map(|node| self.node_entry(node)).collect(),
             node_numbers: nodes.iter().enumerate().map(|(number, node)| (node.name.clone(), number)).collect(),
             job_tokens: self.receipts.iter().map(|receipt| ((receipt.uid, receipt.token), receipt.job)).collect(),
+            pool: NodeEntry { room: Room::empty(scheduling.licenses.clone()), usable: true, ..NodeEntry::default() },
+            cpus: nodes.iter().map(|node| node.resources.cpus).sum(),
+            open: FixedBitSet::with_capacity(nodes.len()),
+            limits: scheduling.enforces("limits").then(|| (self.accounts.clone(), self.config.clone())),
             ..Index::default()
         };
+        (0..nodes.len()).for_each(|number| index.review_openness(number));
+        index.enter_reservations(self.reservations.values());
+        for (place, switch) in scheduling.switches.iter().enumerate() {
+            switch
+                .nodes
+                .iter()
+                .for_each(|name| index.node_mut(name).into_iter().for_each(|node| node.switches.push(place)));
+        }
         for partition in &self.config.partitions {
             let mut numbers: Vec<usize> = partition.nodes.iter().map(|name| index.node_numbers[name]).collect();
             numbers.sort_by_key(|number| (nodes[*number].weight, *number));
-            index.partition_nodes.insert(partition.name.clone(), numbers);
+            let (has, capacity) =
+                (numbers.iter().copied().collect(), numbers.iter().map(|number| &nodes[*number].resources).sum());
+            index.partitions.insert(partition.name.clone(), Members { nodes: numbers, has, capacity });
         }
         for job in self.jobs.values() {
             index.enter_job(job, true);
@@ -267,13 +387,7 @@ impl State {
         if !self.config.settings.count_memory {
             capacity.memory_mb = BOUNDLESS;
         }
-        NodeEntry {
-            room: Room::empty(capacity),
-            jobs: BTreeSet::new(),
-            private_jobs: 0,
-            usable: self.is_usable(&node.name),
-            parts: BTreeSet::new(),
-        }
+        NodeEntry { room: Room::empty(capacity), usable: self.is_usable(&node.name), ..NodeEntry::default() }
     }
 
     pub(super) fn is_usable(&self, node: &str) -> bool {
@@ -281,14 +395,29 @@ impl State {
     }
 
     pub(super) fn change_job(&mut self, id: JobId, at: Time, change: impl FnOnce(&mut Job)) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        self.index.enter_job(job, false);
-        change(job);
-        if job.state == JobState::Pending {
-            job.eligible = is_ready(job).then(|| job.eligible.unwrap_or(at));
+        let Some(place) = self.jobs.get_mut(&id) else { return };
+        let mut job = std::mem::take(place);
+        self.index.enter_job(&job, false);
+        let (mark, before) = (charge_mark(&job), charge_mark(&job).map(|_| job.clone()));
+        change(&mut job);
+        self.review_eligibility(&mut job, at);
+        if charge_mark(&job) != mark {
+            for before in before.iter() {
+                self.charge(before, at, false);
+                self.touched.freed.extend(self.index.places_of(before).map(|(number, _)| number));
+            }
+            charge_mark(&job).into_iter().for_each(|_| self.charge(&job, at, true));
         }
-        self.index.enter_job(job, true);
+        self.index.enter_job(&job, true);
         self.touched.jobs.insert(id);
+        self.jobs.insert(id, job);
+    }
+
+    pub(super) fn review_eligibility(&self, job: &mut Job, at: Time) {
+        if job.state == JobState::Pending && is_ready(job) != job.eligible.is_some() {
+            job.eligible = is_ready(job).then_some(at);
+            job.outlook = job.eligible.and_then(|_| self.outlook(&job.spec, at));
+        }
     }
 
     pub(super) fn release_blobs(&mut self, digests: impl IntoIterator<Item = Digest>) {

@@ -3,9 +3,12 @@
 mod apply;
 mod dependencies;
 mod failures;
+mod habits;
 mod index;
 mod room;
 mod steps;
+mod tallies;
+mod usage;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -13,18 +16,22 @@ use std::{
 };
 
 use bytes::Bytes;
-pub use index::{Class, Index, Rank, hopelessness};
+pub use index::{Class, Index, Rank, Tenant, YEAR_SECONDS, hopelessness};
 use muster_schemas::{
-    config::Config,
+    accounts::Accounts,
+    config::{Config, PartitionConfig},
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
-    job::{self, Component, Exit, Job, JobState, Jobs, Outcome},
+    job::{self, Component, Exit, Job, JobSpec, JobState, Jobs, Outcome},
     node::NodeStatus,
+    reservation::Reservation,
     step::Step,
     time::Time,
     trigger::Trigger,
 };
 pub use room::Room;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+pub use tallies::{Holder, Rule, Tally, holders, qos_of};
+pub use usage::{Payer, WALL};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -46,6 +53,14 @@ pub struct State {
     receipts: VecDeque<Receipt>,
     pub triggers: BTreeMap<u32, Trigger>,
     pub last_trigger: u32,
+    pub accounts: Arc<Accounts>,
+    pub usage: usage::Usage,
+    pub habits: BTreeMap<Uid, habits::Habit>,
+    pub reservations: BTreeMap<Name, Reservation>,
+    /// How many have been made, and the name of the last that was set.
+    pub last_reservation: (u32, Name),
+    /// Of the last change to accounts or reservations, whose request may come again.
+    pub last_change: Option<Token>,
     pub crontabs: BTreeMap<Uid, String>,
     failures: failures::Failures,
     /// For arrays still in memory, the worst end among the tasks that are not.
@@ -71,6 +86,8 @@ pub struct Touched {
     pub steps: BTreeSet<StepKey>,
     /// Attempts that ended in a requeue, which the jobs no longer show.
     pub requeued: Vec<Job>,
+    /// The nodes on which jobs have stopped since the last plan.
+    pub freed: BTreeSet<usize>,
     /// What the core must act on at once. Replay drops it: the events that followed are in the journal too.
     pub consequences: VecDeque<Consequence>,
 }
@@ -95,6 +112,11 @@ fn read_jobs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<JobI
 impl State {
     pub fn next_job(&self) -> JobId {
         JobId((self.last_job.0 + 1).max(self.config.settings.first_job_id))
+    }
+
+    /// The limits that are in force for a job in this partition.
+    pub fn rules(&self, spec: &JobSpec, partition: &PartitionConfig) -> Vec<Rule<'_>> {
+        tallies::rules(&self.accounts, &self.config, spec, partition)
     }
 
     pub fn was_issued(&self, job: JobId) -> bool {

@@ -10,7 +10,7 @@ use muster_schemas::{
 /// What a job that shares nothing adds to each of its CPUs: more than any number of jobs that do.
 const ALONE: u32 = 1 << 15;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Room {
     pub capacity: Resources,
     /// Its CPUs are those that have any load.
@@ -37,6 +37,15 @@ impl Room {
             free.cpus = self.loads.iter().filter(|load| **load < depth).count() as u64;
         }
         free
+    }
+
+    pub fn idle_cpus(&self) -> u64 {
+        self.capacity.cpus - self.allocated.cpus
+    }
+
+    /// Whether a job that may be one of `depth` on a CPU could have these very CPUs.
+    pub fn has_cpus_of(&self, share: &Share, depth: u32) -> bool {
+        share.cpu_ids.iter().all(|id| self.loads.get(id as usize).is_none_or(|load| *load < depth))
     }
 
     /// Enters a share, or takes it out.

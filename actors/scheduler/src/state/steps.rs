@@ -134,14 +134,15 @@ impl State {
                 let is_among = |codes: &IndexSet| may_requeue && codes.contains(exit.code.into());
                 let (is_requeued, is_held) =
                     (is_among(&config.settings.requeue_exits), is_among(&config.settings.hold_exits));
-                let outcome = if is_requeued || is_held { JobState::Requeued } else { job.exit.job_state() }.into();
+                let own = if is_requeued || is_held { JobState::Requeued } else { job.exit.job_state() };
+                let outcome = job.preempted.map_or(own, |(.., state)| state).into();
                 (job.outcome, job.hold) = (Some(outcome), job.hold.or(is_held.then_some(Hold::SpecialExit)));
                 // The components of `srun`'s own job each end with their own step.
                 let component = job.spec.component.filter(|_| job.spec.batch.is_some());
                 consequence = component.map(|component| Consequence::ComponentSettled(component, outcome, job.exit));
             }
             job.pauses.set(false, at);
-            (job.state, job.launch_error) = (JobState::Completing, end.launch_error.clone());
+            (job.state, job.suspension, job.launch_error) = (JobState::Completing, None, end.launch_error.clone());
         });
         self.touched.consequences.extend(consequence);
     }

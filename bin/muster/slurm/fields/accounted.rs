@@ -11,7 +11,7 @@ use muster_schemas::{
 };
 
 use super::{
-    Field, Kind, Style, field,
+    Field, Kind, Style, column,
     usage::{self, Figure::*, figure, tres_in, tres_out},
 };
 
@@ -58,7 +58,7 @@ impl Row {
         match self.run() {
             Run { nodes: 0, .. } => String::new(),
             run if self.step.is_some() => style.tres(&Resources::new(run.cpus, run.memory_mb), run.nodes),
-            run => billed(run.cpus, run.memory_mb, run.nodes, style),
+            run => billed(&self.job, self.job.billing, (run.cpus, run.memory_mb, run.nodes), style),
         }
     }
 
@@ -81,8 +81,19 @@ impl Row {
     }
 }
 
-fn billed(cpus: u64, memory_mb: u64, nodes: u32, style: &Style) -> String {
-    format!("billing={cpus},{}", style.tres(&Resources::new(cpus, memory_mb), nodes))
+fn billed(job: &JobRecord, billing: u64, (cpus, memory_mb, nodes): (u64, u64, u32), style: &Style) -> String {
+    let licenses = muster_schemas::quota::parse_licenses(&job.licenses).unwrap_or_default();
+    let counted = licenses.named.iter().map(|(name, count)| format!("{name}={count}"));
+    let billing = (billing > 0).then(|| format!("billing={billing}"));
+    let mut all: Vec<String> = style
+        .tres(&Resources::new(cpus, memory_mb), nodes)
+        .split(',')
+        .map(String::from)
+        .chain(counted)
+        .chain(billing)
+        .collect();
+    all.sort();
+    all.join(",")
 }
 
 fn planned_seconds(job: &JobRecord, style: &Style) -> u64 {
@@ -112,10 +123,6 @@ fn file(job: &JobRecord, name: &str, style: &Style) -> String {
 
 fn time_limit(job: &JobRecord, format: fn(u64) -> String) -> String {
     job.time_limit.map_or("Partition_Limit".into(), |limit| duration::limit(limit, format))
-}
-
-const fn column(name: &'static str, width: i32, get: fn(&Row, &Style) -> String) -> Field<Row> {
-    Field { width, ..field(name, ' ', name, get) }
 }
 
 const fn measured(name: &'static str, width: i32, get: fn(&Row, &Style) -> String) -> Field<Row> {
@@ -182,13 +189,14 @@ pub static FIELDS: &[Field<Row>] = &[
     column("NCPUS", 10, |r, _| r.run().cpus.to_string()),
     column("NNodes", 8, |r, _| if r.run().nodes > 0 { r.run().nodes } else { r.job.requested_nodes }.to_string()),
     column("NodeList", 15, |r, _| if r.run().nodes > 0 { r.run().node_list.clone() } else { "None assigned".into() }),
+    column("Licenses", 20, |r, _| r.of_job(|j| j.licenses.clone())),
     column("NTasks", 8, |r, _| r.step().map(|step| step.tasks.to_string()).unwrap_or_default()),
     column("Partition", 10, |r, _| r.of_job(|j| j.partition.clone())),
     column("Planned", 10, |r, s| r.of_job(|j| duration::long(planned_seconds(j, s)))),
     column("PlannedCPU", 10, |r, s| r.of_job(|j| duration::long(planned_seconds(j, s) * j.requested_cpus))),
     column("PlannedCPURAW", 13, |r, s| r.of_job(|j| (planned_seconds(j, s) * j.requested_cpus).to_string())),
     column("Priority", 10, |r, _| r.of_job(|j| j.priority.to_string())),
-    column("QOS", 10, |r, _| r.of_job(|_| "normal".into())),
+    column("QOS", 10, |r, _| r.of_job(|j| j.qos.clone())),
     column("Reason", 22, |r, _| r.of_job(|_| "None".into())),
     column("ReqCPUFreq", 10, |_, _| "Unknown".into()),
     column("ReqCPUFreqGov", 13, |_, _| "Unknown".into()),
@@ -197,8 +205,8 @@ pub static FIELDS: &[Field<Row>] = &[
     column("ReqCPUS", 8, |r, _| r.step().map_or(r.job.requested_cpus, |step| step.run.cpus).to_string()),
     column("ReqMem", 10, |r, s| r.of_job(|j| s.megabytes(j.requested_memory_mb))),
     column("ReqNodes", 8, |r, _| r.step().map_or(r.job.requested_nodes, |step| step.run.nodes).to_string()),
-    column("ReqTRES", 10, |r, s| r.of_job(|j| billed(j.requested_cpus, j.requested_memory_mb, j.requested_nodes, s))),
-    column("Reservation", 20, |_, _| String::new()),
+    column("ReqTRES", 10, |r, s| r.of_job(|j| billed(j, j.requested_billing, (j.requested_cpus, j.requested_memory_mb, j.requested_nodes), s))),
+    column("Reservation", 20, |r, _| r.of_job(|j| j.reservation.clone())),
     column("Restarts", 8, |r, _| r.of_job(|j| j.attempt.to_string())),
     column("SLUID", 14, |r, _| sluid(r.job.id, r.job.attempt)),
     column("Start", 19, |r, s| s.time_or(r.run().started, if r.run().ended.is_some() { "None" } else { "Unknown" })),

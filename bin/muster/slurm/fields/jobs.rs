@@ -51,11 +51,11 @@ pub fn min_memory(job: &Job) -> (u64, bool) {
 
 /// When it ended, or at the latest will.
 pub fn end_time(job: &Job) -> Option<Time> {
-    job.ended.or(job.deadline())
+    job.ended.or(job.deadline()).or_else(|| Some(job.forecast.as_ref()?.0.plus_seconds(job.time_limit.seconds()?)))
 }
 
 pub fn start_time(job: &Job) -> Option<Time> {
-    job.started.or(job.ended).or(job.begin)
+    job.started.or(job.ended).or(job.forecast.as_ref().map(|forecast| forecast.0)).or(job.begin)
 }
 
 pub fn array_tasks(job: &Job) -> Option<String> {
@@ -112,8 +112,32 @@ pub fn file(job: &Job, choose: fn(&Streams) -> Option<&Stream>) -> String {
     Path::new(&job.spec.work_dir).join(name).display().to_string()
 }
 
-pub fn billed(resources: &muster_schemas::resources::Resources, nodes: u32, style: &Style) -> String {
-    format!("{},billing={}", style.tres(resources, nodes), resources.cpus)
+fn billed(
+    job: &Job,
+    resources: &muster_schemas::resources::Resources,
+    nodes: u32,
+    billing: u64,
+    style: &Style,
+) -> String {
+    let billing = (billing > 0).then(|| format!(",billing={billing}"));
+    let licenses = job.spec.request.licenses.named.iter().map(|(name, count)| format!(",{name}={count}"));
+    [style.tres(resources, nodes)].into_iter().chain(billing).chain(licenses).collect()
+}
+
+pub fn requested(job: &Job, style: &Style) -> String {
+    billed(job, &job.spec.request.minimum(), job.spec.request.min_nodes(), job.spec.billing, style)
+}
+
+pub fn allocated(job: &Job, style: &Style) -> String {
+    billed(job, &job.resources(), job.node_count(), job.billed(), style)
+}
+
+pub fn licenses(job: &Job) -> String {
+    muster_schemas::quota::format_licenses(&job.spec.request.licenses)
+}
+
+pub fn planned_nodes(job: &Job) -> &str {
+    job.forecast.as_ref().map_or("", |forecast| &forecast.1)
 }
 
 fn seconds_left(job: &Job, style: &Style) -> Option<u64> {
@@ -151,12 +175,12 @@ pub static FIELDS: &[Field<Job>] = &[
     field("MinMemory", 'm', "MIN_MEMORY", |j, s| s.megabytes(min_memory(j).0)).ranked(|j, _| min_memory(j).0 as i64),
     field("ReqNodes", 'n', "REQ_NODES", |j, _| hostlist::sorted(&j.spec.request.required)),
     field("Command", 'o', "COMMAND", |j, _| command(j)),
-    field("Priority", 'p', "PRIORITY", |j: &Job, _| format!("{:.14}", f64::from(j.priority()) / f64::from(u32::MAX))).ranked(|j, _| j.priority().into()),
-    field("QOS", 'q', "QOS", |_, _| "normal".into()),
+    field("Priority", 'p', "PRIORITY", |j: &Job, _| format!("{:.14}", f64::from(j.priority) / f64::from(u32::MAX))).ranked(|j, _| j.priority.into()),
+    field("QOS", 'q', "QOS", |j, _| j.spec.qos.clone()),
     field("Reason", 'r', "REASON", |j, _| j.reason.to_string()),
     field("StateCompact", 't', "ST", |j, _| j.state.abbreviation().into()),
     field("UserName", 'u', "USER", |j, _| j.spec.owner.user.to_string()),
-    field("Reservation", 'v', "RESERVATION", |_, _| "(null)".into()),
+    field("Reservation", 'v', "RESERVATION", |j, _| j.spec.reservation.as_deref().unwrap_or("(null)").into()),
     field("WCKey", 'w', "WCKEY", |j, _| or_null(&j.spec.wckey)),
     field("ExcNodes", 'x', "EXC_NODES", |j, _| hostlist::sorted(&j.spec.request.excluded)),
     field("Nice", 'y', "NICE", |j: &Job, _| j.spec.nice.to_string()).ranked(|j, _| j.spec.nice.into()),
@@ -177,15 +201,15 @@ pub static FIELDS: &[Field<Job>] = &[
     field("NodeList", 'N', "NODELIST", |j, _| request::node_list(&j.shares)),
     field("Contiguous", 'O', "CONTIGUOUS", |j, _| u8::from(j.spec.request.contiguous).to_string()),
     field("Partition", 'P', "PARTITION", |j, _| j.partition_list()),
-    field("PriorityLong", 'Q', "PRIORITY", |j, _| j.priority().to_string()),
+    field("PriorityLong", 'Q', "PRIORITY", |j, _| j.priority.to_string()),
     field("ReasonList", 'R', "NODELIST(REASON)", nodes_or_reason),
     field("StartTime", 'S', "START_TIME", |j, s| s.time_or(start_time(j), "N/A")).ranked(|j, _| rank(start_time(j))),
     field("State", 'T', "STATE", |j, _| j.state.name().into()),
     field("UserId", 'U', "UID", |j, _| j.uid().to_string()),
     field("SubmitTime", 'V', "SUBMIT_TIME", |j: &Job, s| s.time(j.submitted)).ranked(|j, _| j.submitted.0),
-    field("Licenses", 'W', "LICENSES", |_, _| "(null)".into()),
+    field("Licenses", 'W', "LICENSES", |j, _| or_null(&licenses(j))),
     field("CoreSpec", 'X', "CORE_SPEC", |_, _| "N/A".into()),
-    field("SchedNodes", 'Y', "SCHEDNODES", |_, _| "(null)".into()),
+    field("SchedNodes", 'Y', "SCHEDNODES", |j, _| or_null(planned_nodes(j))),
     field("WorkDir", 'Z', "WORK_DIR", |j, _| j.spec.work_dir.clone()),
     field("AllocNodes", ' ', "ALLOC_NODES", |j, _| j.spec.submit_host.clone()),
     field("BatchFlag", ' ', "BATCH_FLAG", |j, _| u8::from(j.spec.batch.is_some()).to_string()),
@@ -205,7 +229,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("StdIn", ' ', "STDIN", |j, s| file_column(j, s, |streams| Some(&streams.input))),
     field("StdOut", ' ', "STDOUT", |j, s| file_column(j, s, |streams| Some(&streams.output))),
     field("system_comment", ' ', "SYSTEM_COMMENT", |j, _| or_null(system_comment(j))),
-    field("tres-alloc", ' ', "TRES_ALLOC", |j, s| billed(&j.resources(), j.node_count(), s)),
+    field("tres-alloc", ' ', "TRES_ALLOC", allocated),
     field("AccrueTime", ' ', "ACCRUE_TIME", |j, s| s.time_or(j.eligible, "N/A")),
     field("admin_comment", ' ', "ADMIN_COMMENT", |j, _| or_null(&j.spec.admin_comment)),
     field("AllocSID", ' ', "ALLOC_SID", |j, _| j.spec.submit_session.to_string()),
@@ -221,6 +245,9 @@ pub static FIELDS: &[Field<Job>] = &[
     field("MinTime", ' ', "TIME_MIN", |j, _| j.spec.min_time.map_or("0:00".into(), |least| duration::limit(least, duration::short))),
     field("NTPerCore", ' ', "NTASKS_PER_CORE", |j, _| or_absent(Some(chunk(j).shape.copies_per_core).filter(|most| *most > 0))),
     field("NTPerSocket", ' ', "NTASKS_PER_SOCKET", |j, _| or_absent(Some(chunk(j).shape.copies_per_socket).filter(|most| *most > 0))),
+    field("PreemptTime", ' ', "PREEMPT_TIME", |j, s| s.time_or(j.preempted.map(|(since, ..)| since), "N/A")),
+    field("ReqSwitch", ' ', "REQ_SWITCH", |j, _| j.spec.request.switches.map_or(0, |(most, _)| most).to_string()),
+    field("Wait4Switch", ' ', "WAIT4SWITCH", |j, _| duration::short(j.spec.request.switches.and_then(|(_, wait)| wait).unwrap_or(0).into())),
     field("Prefer", ' ', "PREFER", |j, _| or_null(&j.spec.request.preferred.text)),
     field("SLUID", ' ', "SLUID", |j, _| sluid(j.id, j.attempt)),
     field("tres-per-task", ' ', "TRES_PER_TASK", |j, _| or_absent(j.spec.cpus_per_task_given.then(|| format!("cpu={}", chunk(j).cpus_per_copy())))),
@@ -238,9 +265,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("Network", ' ', "NETWORK", |_, _| "(null)".into()),
     field("NTPerBoard", ' ', "NTASKS_PER_BOARD", |_, _| "0".into()),
     field("Origin", ' ', "ORIGIN", |_, _| "NA".into()),
-    field("PreemptTime", ' ', "PREEMPT_TIME", |_, _| "N/A".into()),
     field("Reboot", ' ', "REBOOT", |_, _| "0".into()),
-    field("ReqSwitch", ' ', "REQ_SWITCH", |_, _| "0".into()),
     field("ResizeTime", ' ', "RESIZE_TIME", |_, _| "N/A".into()),
     field("SiblingsActive", ' ', "ACTIVE_SIBLINGS", |_, _| "NA".into()),
     field("SiblingsViable", ' ', "VIABLE_SIBLINGS", |_, _| "NA".into()),
@@ -249,5 +274,4 @@ pub static FIELDS: &[Field<Job>] = &[
     field("tres-freq", ' ', "TRES_FREQ", |_, _| "N/A".into()),
     field("tres-per-job", ' ', "TRES_PER_JOB", |_, _| "N/A".into()),
     field("tres-per-socket", ' ', "TRES_PER_SOCKET", |_, _| "N/A".into()),
-    field("Wait4Switch", ' ', "WAIT4SWITCH", |_, _| "0:00".into()),
 ];

@@ -61,6 +61,11 @@ pub const fn field<R>(
     }
 }
 
+/// One of a ruled table.
+pub const fn column<R>(name: &'static str, width: i32, get: fn(&R, &Style) -> String) -> Field<R> {
+    Field { width, ..field(name, ' ', name, get) }
+}
+
 impl<R> Field<R> {
     pub const fn kind(self, kind: Kind) -> Self {
         Self { kind, ..self }

@@ -33,6 +33,8 @@ pub enum Condition {
     Failing,
     Failed,
     Completing,
+    Maintained,
+    Reserved,
     Mixed,
     Allocated,
     Idle,
@@ -40,13 +42,15 @@ pub enum Condition {
 }
 
 impl Condition {
-    pub const NAMES: [(&str, &str); 10] = [
+    pub const NAMES: [(&str, &str); 12] = [
         ("down", "down"),
         ("draining", "drng"),
         ("drained", "drain"),
         ("failing", "failg"),
         ("fail", "fail"),
         ("completing", "comp"),
+        ("maint", "maint"),
+        ("reserved", "resv"),
         ("mixed", "mix"),
         ("allocated", "alloc"),
         ("idle", "idle"),
@@ -72,6 +76,15 @@ impl Condition {
             (Some(Outage::Fail), 0) => Self::Failed,
             (Some(Outage::Fail), _) => Self::Failing,
             (None, _) if node.is_completing => Self::Completing,
+            (None, 0)
+                if let Some((_, is_for_maintenance)) = node.reservation.as_ref().filter(|_| node.status.responding) =>
+            {
+                if *is_for_maintenance {
+                    Self::Maintained
+                } else {
+                    Self::Reserved
+                }
+            }
             _ => Self::of_load(node),
         }
     }
@@ -87,6 +100,8 @@ pub fn complete_state(node: &NodeView) -> String {
         (node.is_completing, "COMPLETING"),
         (outage(node) == Some(Outage::Drain), "DRAIN"),
         (outage(node) == Some(Outage::Fail), "FAIL"),
+        (matches!(node.reservation, Some((_, true))), "MAINTENANCE"),
+        (node.reservation.is_some(), "RESERVED"),
         (!node.status.responding, "NOT_RESPONDING"),
     ];
     [Condition::of_load(node).name()]
@@ -94,6 +109,10 @@ pub fn complete_state(node: &NodeView) -> String {
         .chain(flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1))
         .join("+")
         .to_uppercase()
+}
+
+pub fn partition_tres(total: &Resources, nodes: usize, style: &Style) -> String {
+    format!("{},billing={}", style.tres(total, nodes as u32), total.cpus)
 }
 
 pub fn reason(node: &NodeView) -> Option<&str> {
@@ -211,12 +230,12 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Features", 'f', "AVAIL_FEATURES", |g, _| g.features()),
     field("Groups", 'g', "GROUPS", |g, _| listed(&g.partition.access.groups, "all")),
     field("OverSubscribe", 'h', "OVERSUBSCRIBE", |g, _| g.partition.sharing.to_string()),
-    field("Reservation", 'i', "RESERVATION", |_, _| String::new()),
+    field("Reservation", 'i', "RESERVATION", |g, _| g.nodes.first().and_then(|n| n.reservation.as_ref()).map(|(name, _)| name.to_string()).unwrap_or_default()),
     field("Time", 'l', "TIMELIMIT", |g, _| limit(g.partition.max_time)),
     field("Memory", 'm', "MEMORY", |g: &Group, _| g.least(|n| n.config.resources.memory_mb)).kind(Amount),
     field("NodeHost", 'n', "HOSTNAMES", |g, _| g.first(|n| n.config.name.to_string())),
     field("NodeAddr", 'o', "NODE_ADDR", |g, _| g.host()),
-    field("PriorityTier", 'p', "PRIO_TIER", |_, _| "1".into()),
+    field("PriorityTier", 'p', "PRIO_TIER", |g, _| g.partition.policy.tier.to_string()),
     field("Root", 'r', "ROOT", |g, _| if g.partition.access.root_only { "yes" } else { "no" }.into()),
     field("Size", 's', "JOB_SIZE", |g, _| g.size()),
     field("StateCompact", 't', "STATE", |g: &Group, _| g.state(false)).ranked(|g, _| -g.nodes.first().map_or(0, |n| Condition::of(n) as i64)),
@@ -232,9 +251,9 @@ pub static FIELDS: &[Field<Group>] = &[
     field("NodeAIOT", 'F', "NODES(A/I/O/T)", |g: &Group, _| g.node_tally().iter().join("/")).kind(Summary),
     field("Gres", 'G', "GRES", |_, _| "(null)".into()),
     field("TimeStamp", 'H', "TIMESTAMP", |g, s| g.first(|n| s.time_or(n.status.drain.as_ref().map(|drain| drain.since), "Unknown"))),
-    field("PriorityJobFactor", 'I', "PRIO_JOB_FACTOR", |_, _| "1".into()),
+    field("PriorityJobFactor", 'I', "PRIO_JOB_FACTOR", |g, _| g.partition.policy.job_factor.to_string()),
     field("DefaultTime", 'L', "DEFAULTTIME", |g, _| g.partition.default_time.map_or("n/a".into(), limit)),
-    field("PreemptMode", 'M', "PREEMPT_MODE", |_, _| "OFF".into()),
+    field("PreemptMode", 'M', "PREEMPT_MODE", |g, _| g.partition.policy.shown_mode.clone()),
     field("NodeList", 'N', "NODELIST", |g: &Group, _| hostlist::sorted(g.nodes.iter().map(|n| &n.config.name))).kind(Summary),
     field("CPUsLoad", 'O', "CPU_LOAD", |g: &Group, _| g.span(|n| Some(n.load?.cpus.into()), 2)).kind(Amount),
     field("Partition", 'P', "PARTITION", |g, _| format!("{}{}", g.partition.name, if g.partition.is_default { "*" } else { "" })),

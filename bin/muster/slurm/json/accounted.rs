@@ -82,10 +82,10 @@ pub fn accounted(job: &JobRecord, with_steps: bool, style: &Style) -> Value {
         job.steps.iter().filter(|_| with_steps).map(|step| accounted_step(job, step, style)).collect();
     let identity = json!({
         "job_id": job.id, "name": name, "cluster": style.cluster, "account": job.account, "user": job.user, "group": job.group,
-        "partition": job.partition, "qos": "normal", "constraints": job.constraints, "wckey": {"wckey": job.wckey},
+        "partition": job.partition, "qos": job.qos, "constraints": job.constraints, "wckey": {"wckey": job.wckey},
         "comment": {"administrator": job.admin_comment, "job": job.comment, "system": job.launch_error}, "submit_line": submit_line,
         "working_directory": job.work_dir, "stdin": job.input, "stdout": job.output, "stderr": job.error,
-        "extra": job.extra,
+        "extra": job.extra, "licenses": job.licenses, "reservation": {"name": job.reservation},
         "het": {"job_id": offset.map_or(0, |_| job.family.0), "job_offset": number::<u32>(offset)},
         "array": {
             "job_id": tasks.map_or(0, |_| job.family.0), "task_id": number::<u32>(tasks.and_then(|task| task.parse().ok())),

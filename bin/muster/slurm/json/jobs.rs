@@ -11,7 +11,7 @@ pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
     let (request, chunk, streams) = (&spec.request, jobs::chunk(job), spec.batch.as_ref().map(|batch| &batch.streams));
     let folded = job.array.as_ref().filter(|part| part.is_folded).and_then(|_| jobs::array_tasks(job));
     let identity = json!({
-        "job_id": job.id, "name": spec.name, "account": spec.account, "qos": "normal", "wckey": spec.wckey,
+        "job_id": job.id, "name": spec.name, "account": spec.account, "qos": spec.qos, "wckey": spec.wckey,
         "user_id": owner.uid, "user_name": owner.user, "group_id": owner.gid, "group_name": owner.group,
         "comment": spec.comment, "system_comment": jobs::system_comment(job), "allocating_node": spec.submit_host,
         "array_job_id": number::<u64>(job.array.as_ref().map_or(0, |part| part.array.0)),
@@ -20,7 +20,7 @@ pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
     });
     let state = json!({
         "job_state": [job.state.name()], "state_reason": job.reason, "hold": job.hold.is_some(), "nice": spec.nice,
-        "priority": number::<u32>(job.priority()), "requeue": spec.may_requeue(), "restart_cnt": job.attempt,
+        "priority": number::<u32>(job.priority), "requeue": spec.may_requeue(), "restart_cnt": job.attempt,
         "dependency": job.dependency.as_ref().map(ToString::to_string).unwrap_or_default(),
         "exit_code": exit(job.exit), "derived_exit_code": exit(job.derived_exit), "time_limit": minutes(job.time_limit),
         "submit_time": time(job.submitted), "eligible_time": time(job.eligible.or(job.begin)), "deadline": time(spec.deadline),
@@ -33,8 +33,8 @@ pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
         "cpus_per_task": number::<u64>(chunk.cpus_per_copy()), "tasks_per_node": number::<u32>(chunk.copies_per_node.unwrap_or(0)),
         "memory_per_cpu": number::<u64>(is_per_cpu.then_some(memory)), "memory_per_node": number::<u64>((!is_per_cpu).then_some(memory)),
         "required_nodes": hostlist::sorted(&request.required), "excluded_nodes": hostlist::sorted(&request.excluded),
-        "tres_req_str": jobs::billed(&request.minimum(), request.min_nodes(), style),
-        "tres_alloc_str": job.started.map(|_| jobs::billed(&job.resources(), job.node_count(), style)).unwrap_or_default(),
+        "tres_req_str": jobs::requested(job, style),
+        "tres_alloc_str": job.started.map(|_| jobs::allocated(job, style)).unwrap_or_default(),
     });
     let script = json!({
         "batch_flag": spec.batch.is_some(), "command": spec.batch.as_ref().map_or("", |batch| &batch.path),
@@ -52,6 +52,7 @@ pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
         "het_job_id": number::<u64>(component.map_or(0, |own| own.leader.0)),
         "het_job_offset": number::<u32>(component.map_or(0, |own| own.offset)),
         "het_job_id_set": jobs::component_ids(job).unwrap_or_default(),
+        "licenses": jobs::licenses(job), "resv_name": spec.reservation.as_deref().unwrap_or_default(), "scheduled_nodes": jobs::planned_nodes(job),
         "suspend_time": time(job.pauses.since), "accrue_time": time(job.eligible),
         "time_minimum": spec.min_time.map_or(number::<u64>(0), minutes),
         "minimum_cpus_per_node": number::<u64>(jobs::min_cpus(job)), "minimum_tmp_disk_per_node": number::<u64>(chunk.shape.tmp_mb),

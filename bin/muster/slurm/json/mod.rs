@@ -91,7 +91,7 @@ pub fn time(time: impl Into<Option<Time>>) -> Value {
     number::<i64>(seconds(time))
 }
 
-fn unlimited() -> Value {
+pub fn unlimited() -> Value {
     json!({"set": false, "infinite": true, "number": 0})
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{joined, minutes, number, time, unlimited};
 use crate::slurm::fields::{
-    Style, jobs,
+    Style,
     nodes::{self, Group},
 };
 
@@ -66,8 +66,9 @@ pub fn partition(partition: &PartitionConfig, all: &[NodeView], style: &Style) -
         "nodes": {"allowed_allocation": access.hosts.join(","), "configured": hostlist::sorted(&partition.nodes), "total": count},
         "accounts": {"allowed": access.accounts.join(","), "deny": access.denied_accounts.join(",")},
         "groups": {"allowed": access.groups.join(",")},
-        "qos": {"allowed": access.qos.join(","), "deny": access.denied_qos.join(",")},
-        "tres": {"configured": jobs::billed(&total, count as u32, style)}, "cpus": {"total": total.cpus},
+        "priority": {"tier": partition.policy.tier, "job_factor": partition.policy.job_factor}, "grace_time": partition.policy.grace_seconds,
+        "qos": {"assigned": partition.policy.qos.as_deref().unwrap_or_default(), "allowed": access.qos.join(","), "deny": access.denied_qos.join(",")},
+        "tres": {"configured": nodes::partition_tres(&total, count, style)}, "cpus": {"total": total.cpus},
         "defaults": joined([memory(partition.default_memory), json!({"time": partition.default_time.map_or(number::<u64>(None), minutes)})]),
         "maximums": joined([memory(partition.max_memory), maximums]), "minimums": {"nodes": partition.min_nodes},
         "flags": flags.iter().filter(|flag| flag.0).map(|flag| flag.1).collect_vec(),

@@ -2,6 +2,7 @@
 
 mod processes;
 mod records;
+pub(super) mod reservations;
 mod show;
 pub(super) mod update;
 
@@ -27,7 +28,7 @@ use muster_schemas::{
 
 use super::{
     json::Notation,
-    values::{self, Clusters},
+    values::{self, Clusters, keyword},
 };
 
 #[derive(Default)]
@@ -59,12 +60,14 @@ pub(super) static SCONTROL: Command<Options> = Command::new(
     "scontrol",
     "[COMMAND]\n\nWithout a command, they are read from standard input.\n
   ping | version | reconfigure | completing
-  show job|step|node|partition [NAME] | config | hostnames|hostlist|hostlistsorted [LIST]
+  show job|step|node|partition|reservation|licenses|topology [NAME]
+  show config | hostnames|hostlist|hostlistsorted [LIST]
   hold|uhold|release|suspend|resume|top JOBS | wait_job JOB | notify JOB TEXT
   requeue|requeuehold [Incomplete] [State=SpecialExit] JOBS
   update JobId=ID KEY=VALUE... | StepId=JOB.STEP TimeLimit=TIME
   update NodeName=NODES [State=DRAIN|DOWN|FAIL|RESUME] [Reason=TEXT] [ResumeAfter=SECONDS] [KEY=VALUE...]
   create|update|delete PartitionName=NAME [KEY=VALUE..., as in slurm.conf]
+  create|update|delete ReservationName=NAME [StartTime=TIME] [Duration=TIME] [Nodes=NODES] [Users=USERS] [KEY=VALUE...]
   listjobs|liststeps [NODE] | listpids [JOB[.STEP]] [NODE] | pidinfo PID
   write batch_script JOB [FILE|-]",
     TABLE,
@@ -76,14 +79,6 @@ pub(super) const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor 
 
 const VERBS: &str = "show update ping version hold uhold release requeue requeuehold reconfigure resume suspend write create \
     delete top notify wait_job listpids listjobs liststeps pidinfo completing all details hide oneliner quiet help";
-
-/// The one of these words that `typed` is, or is the start of. Where several begin so, the first listed.
-fn keyword(typed: &str, words: &'static str) -> Option<&'static str> {
-    let begins = |word: &&str| {
-        !typed.is_empty() && word.get(..typed.len()).is_some_and(|start| start.eq_ignore_ascii_case(typed))
-    };
-    words.split(' ').filter(begins).min_by_key(|word| word.len() != typed.len())
-}
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (mut options, words) = SCONTROL.read(arguments)?;

@@ -28,7 +28,10 @@ fn parts(client: &mut Client, node: Option<&String>, jobs: Vec<Selector>) -> Res
     ensure!(!nodes.is_empty(), "{} is not a node of this cluster", named.unwrap_or(host));
     let filter =
         Filter { jobs: jobs.clone(), nodes: nodes.clone(), states: JobState::LIVE.into(), ..Filter::default() };
-    let rows = StepRow::all_in(client.call(&ListJobs { filter, with_steps: true, with_hidden: true })?, &jobs);
+    let rows = StepRow::all_in(
+        client.call(&ListJobs { with_forecast: false, filter, with_steps: true, with_hidden: true })?,
+        &jobs,
+    );
     let here = |row: StepRow| {
         let own: Vec<Name> = nodes.iter().filter(|node| row.step.running_on.contains(*node)).cloned().collect();
         (!own.is_empty()).then_some((row, own))

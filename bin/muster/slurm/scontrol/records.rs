@@ -29,7 +29,7 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
     let mut lines = vec![
         format!("JobId={}{} JobName={}", job.id, array.or(component).unwrap_or_default(), spec.name),
         format!("UserId={}({}) GroupId={}({}) MCS_label=N/A", owner.user, owner.uid, owner.group, owner.gid),
-        format!("Priority={} Nice={} Account={} QOS=normal", job.priority(), spec.nice, or_null(&spec.account)),
+        format!("Priority={} Nice={} Account={} QOS={}", job.priority, spec.nice, or_null(&spec.account), spec.qos),
         format!("JobState={} Reason={} Dependency={}", job.state.name(), job.reason, jobs::dependency(job)),
         format!(
             "Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}",
@@ -68,7 +68,14 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             or_null(&hostlist::sorted(&request.required)),
             or_null(&hostlist::sorted(&request.excluded))
         ),
-        format!("NodeList={}", request::node_list(&job.shares)),
+        format!(
+            "NodeList={}{}",
+            request::node_list(&job.shares),
+            Some(jobs::planned_nodes(job))
+                .filter(|nodes| !nodes.is_empty())
+                .map(|nodes| format!(" SchedNodeList={nodes}"))
+                .unwrap_or_default()
+        ),
     ]);
     lines.extend(job.shares.first().map(|share| format!("BatchHost={}", share.node)));
     lines.extend([
@@ -79,11 +86,8 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             chunk.cpus_per_copy(),
             jobs::topology(job).replacen('*', "0", usize::from(chunk.shape.sockets == 0))
         ),
-        format!("ReqTRES={}", jobs::billed(&request.minimum(), request.min_nodes(), style)),
-        format!(
-            "AllocTRES={}",
-            or_null(&job.started.map(|_| jobs::billed(&job.resources(), job.node_count(), style)).unwrap_or_default())
-        ),
+        format!("ReqTRES={}", jobs::requested(job, style)),
+        format!("AllocTRES={}", or_null(&job.started.map(|_| jobs::allocated(job, style)).unwrap_or_default())),
         format!(
             "Socks/Node={} NtasksPerN:B:S:C={}:0:{}:{} CoreSpec=*",
             jobs::or_any(chunk.shape.sockets),
@@ -106,13 +110,20 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
         ),
         format!("Features={} DelayBoot=00:00:00", or_null(&request.constraint.text)),
     ]);
+    lines.extend(spec.reservation.iter().map(|name| format!("Reservation={name}")));
+    lines.extend(job.preempted.map(|(since, ..)| format!("PreemptTime={}", style.time(since))));
+    lines.extend(
+        request.switches.map(|(most, wait)| format!("Switches={most}@{}", duration::long(wait.unwrap_or(0).into()))),
+    );
     lines.extend(Some(&request.preferred.text).filter(|text| !text.is_empty()).map(|text| format!("Prefer={text}")));
     lines.extend([
         format!(
-            "OverSubscribe={} Exclusive={} Contiguous={} Licenses=(null) LicensesAlloc=(null) Network=(null)",
+            "OverSubscribe={} Exclusive={} Contiguous={} Licenses={} LicensesAlloc={} Network=(null)",
             job.oversubscription(),
             request.exclusiveness(),
-            u8::from(request.contiguous)
+            u8::from(request.contiguous),
+            or_null(&jobs::licenses(job)),
+            or_null(&job.started.map(|_| jobs::licenses(job)).unwrap_or_default())
         ),
         format!("Command={}", jobs::command(job)),
         format!("SubmitLine={}", spec.submit_line),
@@ -218,6 +229,7 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
             .and_then(|drain| drain.until)
             .map(|until| format!("ResumeAfterTime={}", style.time(until))),
     );
+    lines.extend(node.reservation.iter().map(|(name, _)| format!("ReservationName={name}")));
     let remarks = [("Comment", &config.comment), ("Extra", &config.extra)];
     lines.extend(remarks.iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| format!("{key}={text}")));
     lines
@@ -240,38 +252,45 @@ pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style)
         admitted("Accounts", &access.accounts, &access.denied_accounts),
         admitted("Qos", &access.qos, &access.denied_qos),
     );
+    let policy = &partition.policy;
     let alternate = partition.alternate.as_ref().map(|name| format!(" Alternate={name}")).unwrap_or_default();
     let overtime =
         partition.overtime.map_or("NONE".into(), |more| duration::limit(more, |seconds| (seconds / 60).to_string()));
-    vec![
+    [
         format!("PartitionName={}", partition.name),
         format!("AllowGroups={} {accounts} {qos}", nodes::listed(&access.groups, "ALL")),
         format!(
-            "AllocNodes={}{alternate} Default={} QoS=N/A",
+            "AllocNodes={}{alternate} Default={} QoS={}",
             nodes::listed(&access.hosts, "ALL"),
-            yes(partition.is_default)
+            yes(partition.is_default),
+            policy.qos.as_deref().unwrap_or("N/A")
         ),
         format!(
-            "DefaultTime={} DisableRootJobs={} Exclusive={} GraceTime=0 Hidden={}",
+            "DefaultTime={} DisableRootJobs={} Exclusive={} GraceTime={} Hidden={}",
             partition.default_time.map_or("NONE".into(), limit),
             yes(access.no_root_jobs),
             nodes::exclusiveness(partition),
+            policy.grace_seconds,
             yes(partition.is_hidden)
         ),
         format!(
-            "MaxNodes={} MaxTime={} MinNodes={} LLN=NO MaxCPUsPerNode={} MaxCPUsPerSocket=UNLIMITED",
+            "MaxNodes={} MaxTime={} MinNodes={} LLN={} MaxCPUsPerNode={} MaxCPUsPerSocket=UNLIMITED",
             most(partition.max_nodes),
             limit(partition.max_time),
             partition.min_nodes,
+            yes(policy.least_loaded),
             most(partition.max_cpus_per_node)
         ),
         format!("Nodes={}", or_null(&hostlist::sorted(&partition.nodes))),
         format!(
-            "PriorityJobFactor=1 PriorityTier=1 RootOnly={} ReqResv=NO OverSubscribe={}",
+            "PriorityJobFactor={} PriorityTier={} RootOnly={} ReqResv={} OverSubscribe={}",
+            policy.job_factor,
+            policy.tier,
             yes(access.root_only),
+            yes(policy.needs_reservation),
             partition.sharing
         ),
-        format!("OverTimeLimit={overtime} PreemptMode=OFF"),
+        format!("OverTimeLimit={overtime} PreemptMode={}", policy.shown_mode),
         format!(
             "State={} TotalCPUs={} TotalNodes={count} SelectTypeParameters=NONE",
             partition.state.name(),
@@ -279,6 +298,12 @@ pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style)
         ),
         "JobDefaults=(null)".into(),
         format!("{} {}", memory("Def", partition.default_memory), memory("Max", partition.max_memory)),
-        format!("TRES={}", jobs::billed(&total, count as u32, style)),
+        format!("TRES={}", nodes::partition_tres(&total, count, style)),
     ]
+    .into_iter()
+    .chain(
+        (!policy.billing.is_empty())
+            .then(|| format!("TRESBillingWeights={}", muster_schemas::config::format_weights(&policy.billing))),
+    )
+    .collect()
 }

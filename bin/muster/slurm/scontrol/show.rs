@@ -7,22 +7,25 @@ use itertools::Itertools;
 use muster::{failure::verbatim, locate, users};
 use muster_schemas::{
     SLURM_VERSION,
-    api::scheduler::{Filter, GetConfig, ListJobs, ListNodes, Listing, Nodes, Ping},
-    config::keys::{KEYS, hint},
+    api::{
+        policy::ListReservations,
+        scheduler::{Filter, GetConfig, ListJobs, ListNodes, Listing, Nodes, Ping},
+    },
+    config::keys::{self, hint},
     ids::Selector,
     job::JobState,
     request,
     text::hostlist,
 };
 
-use super::{Options, keyword, records};
+use super::{Options, keyword, records, reservations};
 use crate::slurm::{
     fields::{Style, Units, printable, steps::StepRow},
     json, values,
 };
 
 const ENTITIES: &str = "jobs jobid nodes nodename partitions partitionname steps config hostnames hostlist hostlistsorted \
-    reservations federation topology burstbuffer";
+    reservations federation topology burstbuffer licenses";
 
 /// Hints that scripts look for, with what they are taken to be when unset.
 const SHOWN_HINTS: [(&str, &str); 7] = [
@@ -103,9 +106,29 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
                 ),
             }
         }
+        (Some("reservations"), notation) => {
+            let mut all = locate::connect()?.call(&ListReservations {})?;
+            all.reservations.retain(|(own, _)| name.is_none_or(|name| *name == *own.name));
+            match (notation, name) {
+                (_, Some(name)) if all.reservations.is_empty() => return Err(not_found(format!("Reservation {name}"))),
+                (Some(notation), _) => {
+                    return json::print(
+                        notation,
+                        &all.cluster,
+                        "reservations",
+                        all.reservations.iter().map(reservations::to_json),
+                    );
+                }
+                _ => (
+                    all.reservations.iter().map(|one| reservations::record(one, &style)).collect(),
+                    "No reservations in the system",
+                ),
+            }
+        }
+        (Some("licenses"), _) => return licenses(options, name, &style),
         (Some(other), Some(_)) => bail!("--json and --yaml are not supported for {other}"),
-        (Some("reservations"), _) => (Vec::new(), "No reservations in the system"),
-        (Some("federation" | "topology" | "burstbuffer"), _) => return Ok(0),
+        (Some("topology"), _) => return print_lines(topology(name)?),
+        (Some("federation" | "burstbuffer"), _) => return Ok(0),
         (Some("config"), _) => return print_lines(config(&style)?),
         (Some(form), _) => return print_lines(hosts(form, name)?),
         (None, _) => return Err(verbatim(1, format!("invalid entity:{entity} for keyword:show"))),
@@ -115,6 +138,49 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
     }
     let (separator, end) = if options.one_line { (" ", "") } else { ("\n   ", "\n") };
     print_lines(records.iter().map(|lines| lines.iter().map(|line| printable(line)).join(separator) + end))
+}
+
+fn licenses(options: &Options, name: Option<&str>, style: &Style) -> Result<u8> {
+    let all = locate::connect()?.call(&ListReservations {})?;
+    let mut licenses = reservations::licenses(&all, style.now);
+    licenses.retain(|(own, _)| name.is_none_or(|name| name == *own));
+    if let Some(name) = name.filter(|_| licenses.is_empty()) {
+        bail!("query \"{name}\" matched zero licenses.");
+    } else if let Some(notation) = options.notation {
+        let record = |(name, [total, used, reserved]): (_, [u64; 3])| serde_json::json!({"LicenseName": name, "Total": total, "Used": used, "Free": total.saturating_sub(used), "Reserved": reserved, "Remote": false});
+        return json::print(notation, &all.cluster, "licenses", licenses.into_iter().map(record));
+    }
+    let (gap, none) = (
+        if options.one_line { " " } else { "\n    " },
+        licenses.is_empty().then(|| "No licenses configured in Slurm.".into()),
+    );
+    print_lines(none.into_iter().chain(licenses.iter().map(|(name, [total, used, reserved])| {
+        format!(
+            "LicenseName={name}{gap}Total={total} Used={used} Free={} Reserved={reserved} Remote=no",
+            total.saturating_sub(*used)
+        )
+    })))
+}
+
+/// All the switches, or the one of this name, or those above this node.
+fn topology(name: Option<&str>) -> Result<Vec<String>> {
+    let config = locate::connect()?.call(&GetConfig {})?;
+    let switches = config.settings.scheduling.switches.iter();
+    let named = switches
+        .filter(|switch| name.is_none_or(|name| switch.nodes.iter().chain([&switch.name]).any(|own| **own == *name)));
+    let lines = named.map(|switch| {
+        let below = (switch.level > 0).then(|| format!(" Switches={}", hostlist::sorted(&switch.switches)));
+        format!(
+            "SwitchName={} Level={} LinkSpeed=1 Nodes={}{}",
+            switch.name,
+            switch.level,
+            hostlist::sorted(&switch.nodes),
+            below.unwrap_or_default()
+        )
+    });
+    let lines = lines.collect_vec();
+    name.filter(|_| lines.is_empty())
+        .map_or(Ok(lines), |name| bail!("Topology information contains no switch or node named {name}"))
 }
 
 /// Slurm says this on standard output, and scripts look for it there.
@@ -131,7 +197,12 @@ fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<u8> {
 fn list(name: Option<&str>, with_steps: bool, options: &Options) -> Result<(Listing, Vec<Selector>)> {
     let jobs = name.map(Selector::parse_list).transpose()?.unwrap_or_default();
     let filter = Filter { jobs: jobs.clone(), ..Filter::default() };
-    let listing = locate::connect()?.call(&ListJobs { filter, with_steps, with_hidden: options.all })?;
+    let listing = locate::connect()?.call(&ListJobs {
+        filter,
+        with_steps,
+        with_hidden: options.all,
+        with_forecast: !with_steps,
+    })?;
     if name.is_some() && listing.jobs.0.is_empty() {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }
@@ -191,7 +262,7 @@ fn config(style: &Style) -> Result<Vec<String>> {
     ];
     let is_shared = config.nodes.len() > 1;
     let facts = facts.into_iter().chain(is_shared.then(|| ("MULTIPLE_SLURMD", "yes".into()))).collect_vec();
-    let settings = KEYS.iter().filter_map(|key| Some((key.name, key.show(&config.settings)?))).chain(facts.clone());
+    let settings = keys::all().filter_map(|key| Some((key.name, key.show(&config.settings)?))).chain(facts.clone());
     let hints = config.settings.inert.iter().filter_map(|(name, value)| Some((hint(name)?, value.clone())));
     let unset = SHOWN_HINTS
         .iter()

@@ -30,10 +30,17 @@ pub(in crate::slurm) const JOB_KEYS: &str = "JobName Comment TimeLimit Account A
     CPUsPerTask Deadline Dependency EligibleTime EndTime ExcNodeList Extra Features MailType MailUser MinCPUsNode \
     MinMemoryNode MinMemoryCPU MinTmpDiskNode Nice NodeList NumNodes NumCPUs NumTasks OverSubscribe Partition Prefer Priority \
     Requeue ReqCores ReqNodeList ReqNodes ReqProcs ReqSockets ReqThreads StartTime StdErr StdIn StdOut TasksPerNode TimeMin \
-    WCKey WorkDir Name UserId";
+    WCKey WorkDir Name UserId Licenses QOS ReservationName Switches";
 
 pub fn run(verb: &str, words: &[String]) -> Result<u8> {
-    let (mut settings, mut words) = (Settings::new(), words.iter());
+    let (mut settings, mut words) = (Settings::new(), words.iter().peekable());
+    let is_reservation = |word: &str| word.len() > 2 && keyword(word, "ReservationName").is_some();
+    let is_unnamed = verb == "create" && words.next_if(|word| is_reservation(word)).is_some();
+    settings.extend(
+        is_unnamed.then(|| {
+            ("ReservationName".into(), words.next_if(|word| !word.contains('=')).cloned().unwrap_or_default())
+        }),
+    );
     // `job 7` stands for `JobId=7`.
     while let Some(word) = words.next() {
         let pair = word.split_once('=').or_else(|| Some((word, words.next()?)));
@@ -41,10 +48,12 @@ pub fn run(verb: &str, words: &[String]) -> Result<u8> {
         settings.push((key.into(), value.into()));
     }
     // A job's `Partition=` and a partition's `Nodes=` are settings, not what is meant.
-    let find = |entity| Some((entity, settings.iter().position(|(key, _)| keyword(key, entity).is_some())?));
-    let found = ["JobId", "StepId", "JobName", "PartitionName", "NodeName"].into_iter().find_map(find);
-    let (entity, place) =
-        found.context("No valid entity in update command: give JobId=, StepId=, PartitionName= or NodeName=")?;
+    let find = |entity| Some((entity, settings.iter().rposition(|(key, _)| keyword(key, entity).is_some())?));
+    let found =
+        ["JobId", "StepId", "JobName", "ReservationName", "PartitionName", "NodeName"].into_iter().find_map(find);
+    let (entity, place) = found.context(
+        "No valid entity in update command: give JobId=, StepId=, ReservationName=, PartitionName= or NodeName=",
+    )?;
     let (_, name) = settings.remove(place);
     ensure!(verb != "update" || !settings.is_empty(), "No changes specified");
     match (verb, entity) {
@@ -60,6 +69,7 @@ pub fn run(verb: &str, words: &[String]) -> Result<u8> {
             );
             update_jobs(Filter { jobs, ..Filter::default() }, settings)
         }
+        (_, "ReservationName") => super::reservations::run(verb, &name, &settings),
         ("update", "NodeName") => update_nodes(&name, settings),
         ("update", _) => send(&Alter(Alteration::UpdatePartition(name.into(), settings))),
         ("create", "PartitionName") => send(&Alter(Alteration::CreatePartition(name.into(), settings))),
@@ -103,6 +113,10 @@ fn set_job(update: &mut JobUpdate, filter: &mut Filter, key: &str, value: &str) 
         "UserId" => filter.users = vec![users::find(value)?],
         "Account" => pending.account = Some(value.to_lowercase()),
         "Partition" => pending.partitions = Some(items(value).map(Name::from).collect()),
+        "QOS" => pending.qos = Some(value.to_lowercase()),
+        "ReservationName" => pending.reservation = Some(value.into()),
+        "Licenses" => pending.licenses = Some(muster_schemas::quota::parse_licenses(value)?),
+        "Switches" => pending.switches = Some(grammar::switches(value)?),
         "Nice" => pending.nice = Some(if value.is_empty() { 100 } else { value.parse()? }),
         "StartTime" | "EligibleTime" => pending.begin = time()?,
         "Deadline" => pending.deadline = time()?,

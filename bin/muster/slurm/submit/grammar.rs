@@ -22,6 +22,13 @@ pub fn count(text: &str) -> Result<u32> {
     count.with_context(|| format!("Invalid numeric value \"{text}\": it must be from 1 to {}", limits::TASKS))
 }
 
+/// `COUNT[@LONGEST-WAIT]`
+pub fn switches(text: &str) -> Result<(u32, Option<u32>)> {
+    let (most, wait) = text.split_once('@').map_or((text, None), |(most, wait)| (most, Some(wait)));
+    let seconds = wait.map(muster_schemas::text::duration::parse_seconds).transpose()?;
+    Ok((count(most)?, seconds.map(|seconds| seconds.try_into().unwrap_or(u32::MAX))))
+}
+
 pub fn node_range(text: &str) -> Result<NodeRange> {
     let (min, max) = text.split_once('-').unwrap_or((text, text));
     let range = NodeRange { min: count(min)?, max: count(max)? };

@@ -42,6 +42,8 @@ use super::{
 pub struct Options {
     pub name: Option<String>,
     pub account: String,
+    pub qos: String,
+    pub reservation: Option<muster_schemas::ids::Name>,
     pub comment: String,
     pub wckey: String,
     pub extra: String,
@@ -202,6 +204,8 @@ impl Options {
             submit_host: muster_host::machine::host_name(),
             submit_line,
             account: self.account.clone(),
+            qos: self.qos.clone(),
+            reservation: self.reservation.clone(),
             comment: self.comment.clone(),
             wckey: self.wckey.clone(),
             requeue: self.requeue,
@@ -288,6 +292,7 @@ pub fn accepted(command: &str, failed: &str, answer: Result<Submitted, CallError
             ("Invalid partition name specified".into(), format!("invalid partition specified: {name}"))
         }
         Refusal::NoSuchMemory { .. } => (refusal.to_string(), "Memory specification can not be satisfied".into()),
+        Refusal::Policy { reason, .. } => (refusal.to_string(), reason.clone()),
         _ => bail!("{failed}: {refusal}"),
     };
     Err(verbatim(1, format!("{command}: error: {detail}\n{command}: error: {failed}: {headline}")))

@@ -31,6 +31,8 @@ pub struct ResourceOptions {
     pub overcommit: bool,
     pub contiguous: bool,
     pub shape: Shape,
+    pub licenses: Resources,
+    pub switches: Option<(u32, Option<u32>)>,
     pub spread: bool,
     pub fewest_nodes: bool,
     pub skipped_nodes: u32,
@@ -115,6 +117,8 @@ impl ResourceOptions {
             contiguous: self.contiguous,
             constraint: self.constraint.clone(),
             preferred: self.preferred.clone(),
+            licenses: self.licenses.clone(),
+            switches: self.switches,
         }
     }
 }

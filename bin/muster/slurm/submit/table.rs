@@ -28,8 +28,8 @@ const INTERACTIVE: &[&str] = &["srun", "salloc"];
 
 const UNSUPPORTED: &str = "async batch bb bbf bcast-exclude cluster-constraint consolidate-segments container \
     container-id container-type S,core-spec cpu-freq cpus-per-gpu delay-boot gpu-bind gpu-freq G,gpus gpus-per-node \
-    gpus-per-socket gpus-per-task gres-flags L,licenses mcs-label mem-per-gpu mem-update network Z,no-allocate \
-    ntasks-per-gpu reboot reservation resources resv-ports segment send-libs spread-segments stepmgr switches thread-spec \
+    gpus-per-socket gpus-per-task gres-flags mcs-label mem-per-gpu mem-update network Z,no-allocate \
+    ntasks-per-gpu reboot resources resv-ports segment send-libs spread-segments stepmgr thread-spec \
     tres-bind wait-for-children x11";
 
 const fn command(name: &'static str, prefix: &'static str, operands: &'static str) -> Command<Options> {
@@ -249,8 +249,14 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.propagate, rlimits::parse(v)?)),
     flag("pty", "run task 0 in a terminal").only(RUN)
         .does(|o, _| put(&mut o.pty, true)),
-    value("q,qos", "name", "only normal").from(&["*_QOS"])
-        .does(|_, v| only(v, "normal")),
+    value("q,qos", "name", "quality of service").from(&["*_QOS"])
+        .does(|o, v| put(&mut o.qos, v.to_lowercase())),
+    value("reservation", "name", "run in this reservation").from(&["*_RESERVATION"])
+        .does(|o, v| put(&mut o.reservation, Some(v.into()).filter(|_| !v.is_empty()))),
+    value("L,licenses", "name[:count],...", "licenses to hold")
+        .does(|o, v| put(&mut o.resources.licenses, muster_schemas::quota::parse_licenses(v)?)),
+    value("switches", "count[@time]", "wait this long for nodes under so few leaf switches").from(&["*_REQ_SWITCH"])
+        .does(|o, v| put(&mut o.resources.switches, super::grammar::switches(v)?)),
     flag("Q,quiet", "print no informational messages")
         .does(|o, _| put(&mut o.quiet, true)),
     flag("quit-on-interrupt", "end the step on the first Ctrl-C").only(RUN)

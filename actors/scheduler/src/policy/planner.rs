@@ -1,0 +1,549 @@
+//! One pass over the queue.
+//!
+//! A job that must wait is promised a start, and those behind it may start only if they leave that possible. A promise
+//! is worked out only once a job behind it could start. On a large cluster a pass has a bounded effort, and several
+//! passes make up a round, in which each class is looked at once on all nodes; otherwise only on those just freed.
+
+use std::{
+    cell::Cell,
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use fixedbitset::FixedBitSet;
+use itertools::Itertools;
+use muster_schemas::{
+    accounts::QosFlag,
+    config::{PartitionConfig, PreemptMode, PriorityKind, Sharing},
+    ids::{JobId, Name},
+    job::{Job, JobSpec, JobState},
+    quota::{BILLING, Measure, NODES},
+    request::Share,
+    time::{Time, TimeLimit},
+};
+
+use super::{
+    View, YEAR_SECONDS,
+    limits::{Breach, Demand, Ledger},
+    partitions,
+    placement::{Claim, Placer},
+    priority::{Place, Queue, Ranking},
+    reasons,
+    rooms::Rooms,
+    throttle_room,
+    timeline::{Promises, Span, Timeline},
+};
+use crate::state::Rank;
+
+/// In nodes looked at: for a pass that follows an event, and for one that goes on with a round.
+pub const QUICK: u64 = 3_000;
+pub const THOROUGH: u64 = 60_000;
+const DEFAULT_DEPTH: u32 = 64;
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// These come first.
+    pub preemptions: Vec<(JobId, PreemptMode)>,
+    pub resumptions: Vec<JobId>,
+    pub starts: Vec<Start>,
+    /// When the same state could give another plan.
+    pub wake: Option<Time>,
+}
+
+/// For a record of several array tasks, this starts the first that is left.
+#[derive(Debug)]
+pub struct Start {
+    pub job: JobId,
+    pub partition: Name,
+    pub time_limit: TimeLimit,
+    pub shares: Vec<Share>,
+    pub billing: u64,
+    pub is_backfill: bool,
+}
+
+/// What one pass leaves for the next. It can always be thrown away.
+#[derive(Debug, Default)]
+pub struct Round {
+    pub promises: Promises,
+    examined: Examined,
+    began: Time,
+    work: u64,
+    pub is_unfinished: bool,
+    /// Something has happened since it began.
+    is_outdated: bool,
+}
+
+/// The jobs for which a round has looked on all nodes.
+#[derive(Debug, Default)]
+pub(super) struct Examined {
+    for_room: HashSet<JobId>,
+    for_victims: HashSet<JobId>,
+    without_start: HashSet<JobId>,
+}
+
+impl Round {
+    /// Begins a new one, unless this one is costly and either unfinished or recent.
+    fn prepare(&mut self, view: View, has_news: bool) {
+        self.is_outdated |= has_news;
+        let is_over = !self.is_unfinished && (self.work <= QUICK || view.now >= self.began.plus_seconds(1));
+        let is_void = |id: &&JobId| {
+            view.state.jobs.get(id).is_none_or(|job| job.state != JobState::Pending || job.eligible.is_none())
+        };
+        let promises = &mut self.promises;
+        let void = promises.by_job.iter().filter(|(id, promise)| is_void(id) || (is_over && promise.is_stale));
+        void.map(|(id, _)| *id).collect_vec().into_iter().for_each(|id| promises.withdraw(id));
+        promises
+            .by_job
+            .values_mut()
+            .for_each(|promise| (promise.is_ahead, promise.is_stale) = (false, promise.is_stale || is_over));
+        if is_over {
+            *self = Self { promises: std::mem::take(promises), began: view.now, ..Self::default() };
+        }
+    }
+}
+
+/// Why a job does not start in a partition.
+pub(super) enum Hitch {
+    /// No resources would help.
+    Barred,
+    Limit(Box<Breach>),
+    NoRoom,
+}
+
+pub(super) struct Planner<'a> {
+    pub(super) ranking: Ranking<'a>,
+    pub(super) timeline: Timeline<'a>,
+    pub(super) ledger: Ledger<'a>,
+    pub(super) plan: Plan,
+    examined: &'a mut Examined,
+    freed: &'a BTreeSet<usize>,
+    pub(super) effort: u64,
+    is_unfinished: bool,
+    /// A job ahead has not found room.
+    has_failed: bool,
+    /// The jobs that are owed a promise, and how many of them have had theirs.
+    waiting: Vec<&'a Job>,
+    promised: usize,
+    depth: usize,
+    /// Without backfill: the nodes that a waiting job could use.
+    closed: FixedBitSet,
+    /// Those of each partition that have an idle CPU, and those that were just freed.
+    candidates: HashMap<(&'a str, bool), Arc<[usize]>>,
+    started_of_array: HashMap<JobId, u32>,
+    /// The jobs whose victims are on their way out.
+    evicting: HashSet<JobId>,
+}
+
+/// `freed` are the nodes on which jobs have ended since the last pass.
+pub fn plan(ranking: Ranking, round: &mut Round, freed: &BTreeSet<usize>, effort: u64) -> Plan {
+    let View { state, .. } = ranking.view;
+    let shares_cpus = || {
+        state.config.partitions.iter().any(|partition| matches!(partition.sharing, Sharing::Yes(_) | Sharing::Force(_)))
+    };
+    let is_full =
+        state.index.open.is_clear() && state.config.settings.scheduling.preempt_by.is_none() && !shares_cpus();
+    if state.paused || is_full || (state.index.ready.is_empty() && state.index.displaced.is_empty()) {
+        round.is_unfinished = false;
+        return Plan::default();
+    }
+    round.prepare(ranking.view, effort == QUICK);
+    let Round { promises, examined, .. } = round;
+    let mut planner = Planner::new(ranking, promises, examined, freed, effort);
+    planner.walk(None, false);
+    let Planner { mut plan, timeline, is_unfinished, .. } = planner;
+    (round.work, round.is_unfinished) = (round.work + timeline.work.get(), is_unfinished);
+    plan.wake = plan.wake.into_iter().chain(round.is_outdated.then(|| round.began.plus_seconds(1))).min();
+    plan
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(
+        ranking: Ranking<'a>,
+        promises: &'a mut Promises,
+        examined: &'a mut Examined,
+        freed: &'a BTreeSet<usize>,
+        effort: u64,
+    ) -> Self {
+        let (view, scheduling) = (ranking.view, &ranking.view.state.config.settings.scheduling);
+        let usual = if scheduling.priority == PriorityKind::Muster { 1 } else { DEFAULT_DEPTH };
+        Self {
+            ranking,
+            timeline: Timeline { view, rooms: Rooms::now(view.state), promises, work: Cell::new(0) },
+            ledger: Ledger::new(view),
+            plan: Plan::default(),
+            examined,
+            freed,
+            effort,
+            is_unfinished: false,
+            has_failed: false,
+            waiting: Vec::new(),
+            promised: 0,
+            depth: scheduling.reservation_depth.unwrap_or(usual) as usize,
+            closed: FixedBitSet::new(),
+            candidates: HashMap::new(),
+            started_of_array: HashMap::new(),
+            evicting: HashSet::new(),
+        }
+    }
+
+    pub(super) fn wake_at(&mut self, time: Time) {
+        self.plan.wake = Some(self.plan.wake.map_or(time, |earlier| earlier.min(time)));
+    }
+
+    /// Takes the queue in order, up to the job `until`. To foresee, it makes a promise to every job that waits.
+    pub(super) fn walk(&mut self, until: Option<JobId>, foresees: bool) {
+        let (state, scheduling) = (self.ranking.view.state, &self.ranking.view.state.config.settings.scheduling);
+        let level_of = |job: &&Job| {
+            job.partition
+                .as_ref()
+                .and_then(|name| state.config.partition(name))
+                .map(|own| self.ranking.level(&job.spec, own))
+        };
+        let mut displaced =
+            state.index.displaced.iter().map(|id| &state.jobs[id]).map(|job| (level_of(&job), job)).collect_vec();
+        displaced.sort_by_key(|(level, job)| (*level, std::cmp::Reverse(job.id)));
+        let (mut queue, mut tested) = (Queue::new(self.ranking), 0);
+        let idle_cpus: u64 = state.index.open.ones().map(|node| state.index.nodes[node].room.idle_cpus()).sum();
+        self.depth = if foresees { usize::MAX } else { self.depth };
+        while let Some((Place { level, rank, .. }, class, spec)) =
+            queue.pop().filter(|(place, ..)| Some(place.rank.0.job) != until)
+        {
+            while let Some((_, job)) = displaced.pop_if(|(its_level, _)| *its_level >= Some(level)) {
+                self.resume(job);
+            }
+            let is_owed = self.waiting.len() < self.depth || !scheduling.backfills;
+            let may_take = || level > 0 || partitions(state, spec).any(|partition| partition.sharing != Sharing::No);
+            if !is_owed && spec.request.minimum().cpus > idle_cpus && !may_take() {
+                continue;
+            }
+            let (job, preemptions) = (&state.jobs[&rank.0.job], self.plan.preemptions.len());
+            let outcome = self.start_all(job);
+            self.has_failed |= outcome.is_err();
+            match outcome {
+                Ok(()) => queue.advance(class),
+                // The next pass knows when the victims will have gone.
+                Err(_)
+                    if self.plan.preemptions[preemptions..].iter().any(|(_, mode)| *mode != PreemptMode::Suspend) =>
+                {
+                    return;
+                }
+                Err(Hitch::Limit(_) | Hitch::Barred) => {}
+                Err(Hitch::NoRoom) if queue.is_empty() && !foresees => break,
+                Err(Hitch::NoRoom) if !scheduling.backfills && !foresees => self.close_nodes(job),
+                Err(Hitch::NoRoom) => {
+                    let asks =
+                        state.accounts.qos.get(&*spec.qos).is_none_or(|qos| !qos.flags.contains(&QosFlag::NoReserve));
+                    if (is_owed && asks || self.evicting.contains(&job.id)) && !self.is_hopeless(job) {
+                        self.waiting.push(job);
+                        queue.advance(class);
+                    }
+                }
+            }
+            tested += u32::from(!self.waiting.is_empty());
+            foresees.then(|| self.keep_promises());
+            if scheduling.max_job_test.is_some_and(|most| tested > most)
+                || (foresees && self.timeline.work.get() > self.effort)
+            {
+                break;
+            }
+        }
+        displaced.into_iter().rev().for_each(|(_, job)| self.resume(job));
+    }
+
+    /// Whether it must leave its promise to another, because not even the idle cluster has room for it.
+    fn is_hopeless(&self, job: &Job) -> bool {
+        let state = self.ranking.view.state;
+        let is_known = self.timeline.promises.by_job.contains_key(&job.id) || state.index.nodes.len() as u64 > QUICK;
+        !is_known
+            && partitions(state, &job.spec).all(|partition| reasons::obstacle(state, &job.spec, partition).is_some())
+    }
+
+    /// Its CPUs are kept from all that comes after it, whether or not it can have them yet.
+    fn resume(&mut self, job: &Job) {
+        let state = self.ranking.view.state;
+        let depth = partitions(state, &job.spec)
+            .map(|partition| Placer::new(state, &job.spec, partition).depth)
+            .max()
+            .unwrap_or(1);
+        if self.timeline.rooms.has_cpus_of(job, depth) {
+            self.plan.resumptions.push(job.id);
+        }
+        self.timeline.rooms.set_present(job, true, true);
+    }
+
+    fn close_nodes(&mut self, job: &Job) {
+        let state = self.ranking.view.state;
+        for partition in
+            partitions(state, &job.spec).filter(|partition| reasons::obstacle(state, &job.spec, partition).is_none())
+        {
+            Placer::new(state, &job.spec, partition).wanted_nodes().for_each(|node| self.closed.grow_and_insert(node));
+        }
+        self.candidates.clear();
+    }
+
+    /// The partitions in which nothing but resources and limits stand in its way, the highest tier first.
+    pub(super) fn placers(&self, job: &'a Job) -> Vec<Placer<'a>> {
+        let view = self.ranking.view;
+        let open =
+            partitions(view.state, &job.spec).filter(|partition| reasons::bar(view, &job.spec, partition).is_none());
+        let mut placers = open.map(|partition| Placer::new(view.state, &job.spec, partition)).collect_vec();
+        placers.sort_by_key(|placer| std::cmp::Reverse(placer.partition.policy.tier));
+        placers.iter_mut().for_each(|placer| placer.most_leaves = self.switches_wanted(job).map(|(most, _)| most));
+        placers
+    }
+
+    /// The most leaf switches that it will take, and until when.
+    fn switches_wanted(&self, job: &Job) -> Option<(u32, Time)> {
+        let (View { state, now, .. }, (most, seconds)) = (self.ranking.view, job.spec.request.switches?);
+        let longest = state.config.settings.scheduling.max_switch_wait_seconds;
+        Some((most, job.eligible?.plus_seconds(seconds.unwrap_or(longest).min(longest).into())))
+            .filter(|(_, until)| *until > now)
+    }
+
+    /// No later than its deadline or the end of its reservation.
+    pub(super) fn time_limit(&self, spec: &JobSpec, partition: &PartitionConfig) -> TimeLimit {
+        let View { state, now, .. } = self.ranking.view;
+        let ends = spec
+            .deadline
+            .into_iter()
+            .chain(spec.reservation.iter().filter_map(|name| Some(state.reservations.get(name)?.end())));
+        ends.map(|end| TimeLimit::Seconds(end.since(now).as_secs()))
+            .fold(partition.time_limit(spec.time_limit), TimeLimit::min)
+    }
+
+    pub(super) fn span(&self, spec: &JobSpec, limit: TimeLimit) -> Span {
+        let (state, seconds) = (self.ranking.view.state, limit.seconds().unwrap_or(YEAR_SECONDS));
+        let overtime = || {
+            partitions(state, spec)
+                .map(|partition| partition.overtime.or(state.config.settings.overtime))
+                .max()
+                .flatten()
+        };
+        // Only a job that states a limit is trusted to end soon.
+        let is_predicted =
+            state.config.settings.scheduling.priority == PriorityKind::Muster && limit != TimeLimit::Unlimited;
+        let likely_seconds = if is_predicted {
+            state.expectation(spec, spec.request.minimum().cpus).mean_seconds as u64
+        } else {
+            seconds
+        };
+        Span {
+            seconds: seconds + overtime().map_or(0, |more| more.seconds().unwrap_or(YEAR_SECONDS)),
+            likely_seconds: likely_seconds.min(seconds),
+        }
+    }
+
+    /// Says whether there were any to make.
+    pub(super) fn keep_promises(&mut self) -> bool {
+        let (View { state, now, .. }, before) = (self.ranking.view, self.promised);
+        let scheduling = &state.config.settings.scheduling;
+        while let Some(job) = self.waiting.get(self.promised).copied() {
+            let can_afford = self.timeline.work.get() + state.index.nodes.len() as u64 <= self.effort;
+            let promise = self.timeline.promises.by_job.get_mut(&job.id);
+            self.promised += 1;
+            match promise {
+                Some(promise) if !promise.is_stale || !can_afford => {
+                    self.is_unfinished |= promise.is_stale;
+                    let all = &mut self.timeline.promises.by_job;
+                    job.followers()
+                        .chain([job.id])
+                        .for_each(|id| all.get_mut(&id).into_iter().for_each(|promise| promise.is_ahead = true));
+                    continue;
+                }
+                None if self.examined.without_start.contains(&job.id) => continue,
+                None if !can_afford && self.promised > 1 => {
+                    self.is_unfinished = true;
+                    continue;
+                }
+                _ => self.timeline.promises.withdraw(job.id),
+            }
+            // Each component is promised its own start, which together keep the nodes for the whole.
+            for component in state.components(job).skip(1).chain([job]) {
+                self.timeline.promises.withdraw(component.id);
+                let starts = self.placers(component).into_iter().filter_map(|placer| {
+                    let span = self.span(&component.spec, self.time_limit(&component.spec, placer.partition));
+                    self.timeline.earliest(&placer, now, span).map(|(start, claims)| (start, span, claims))
+                });
+                let is_near =
+                    |start: Time| scheduling.window_seconds.is_none_or(|window| start <= now.plus_seconds(window));
+                match starts.min_by_key(|(start, ..)| *start).filter(|(start, ..)| is_near(*start)) {
+                    Some((start, span, claims)) => {
+                        let is_loose = !self.evicting.contains(&job.id)
+                            && scheduling.priority == PriorityKind::Muster
+                            && Rank::of(job, now).due.is_some_and(|due| due > now);
+                        self.timeline.promises.make(
+                            component.id,
+                            (start, start.plus_seconds(span.seconds)),
+                            claims,
+                            is_loose,
+                        );
+                    }
+                    None => _ = self.examined.without_start.insert(job.id),
+                }
+            }
+        }
+        self.promised > before
+    }
+
+    /// Starts as many of a record's tasks as may run.
+    fn start_all(&mut self, job: &'a Job) -> Result<(), Hitch> {
+        let state = self.ranking.view.state;
+        if state.components(job).any(|component| component.state != JobState::Pending || component.eligible.is_none()) {
+            return Ok(());
+        }
+        self.switches_wanted(job).into_iter().for_each(|(_, until)| self.wake_at(until));
+        let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len());
+        let started = self.started_of_array.get(&job.family()).copied().unwrap_or(0);
+        for _ in 0..tasks.min(throttle_room(state, job).saturating_sub(started)) {
+            match job.spec.component {
+                Some(_) => self.start_components(job)?,
+                None => self.start_one(job, &[]).or_else(|hitch| self.start_by_preemption(job).ok_or(hitch))?,
+            }
+            if job.array.is_some() {
+                *self.started_of_array.entry(job.family()).or_default() += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// They all start, on nodes of their own if possible, or none does.
+    fn start_components(&mut self, leader: &'a Job) -> Result<(), Hitch> {
+        self.keep_promises();
+        let state = self.ranking.view.state;
+        let (rooms, ledger, first) = (self.timeline.rooms.clone(), self.ledger.clone(), self.plan.starts.len());
+        let outcome = state.components(leader).try_for_each(|component| {
+            let taken = self.plan.starts[first..]
+                .iter()
+                .flat_map(|start| &start.shares)
+                .map(|share| state.index.node_numbers[&share.node])
+                .collect_vec();
+            self.start_one(component, &taken).or_else(|_| self.start_one(component, &[]))
+        });
+        // The script starts last, and finds them all running.
+        self.plan.starts[first..].reverse();
+        if outcome.is_err() {
+            (self.timeline.rooms, self.ledger) = (rooms, ledger);
+            self.plan.starts.truncate(first);
+        }
+        outcome
+    }
+
+    /// Whether this pass may take a costly look for it. If not, a later one will.
+    pub(super) fn may_examine(&mut self, job: &Job) -> bool {
+        let is_due = !self.examined.for_victims.contains(&job.id);
+        let can_afford = !self.has_failed || self.timeline.work.get() < self.effort;
+        self.is_unfinished |= is_due && !can_afford;
+        !self.has_failed || (is_due && can_afford && self.examined.for_victims.insert(job.id))
+    }
+
+    /// It is owed a promise, however many others have one.
+    pub(super) fn await_victims(&mut self, job: &'a Job) {
+        self.evicting.insert(job.id);
+    }
+
+    /// The nodes on which it is worth looking for room now.
+    fn candidates(&mut self, job: &Job, placer: &Placer<'a>) -> Arc<[usize]> {
+        let (state, work) = (self.ranking.view.state, self.timeline.work.get());
+        let members = &state.index.partitions[&placer.partition.name];
+        let is_first = !self.has_failed || job.spec.component.is_some();
+        let is_thorough = is_first || (!self.examined.for_room.contains(&job.id) && work < self.effort);
+        self.is_unfinished |= !is_thorough && !self.examined.for_room.contains(&job.id);
+        let list = |nodes: &mut dyn Iterator<Item = usize>| {
+            let own = nodes.filter(|node| members.has.contains(*node) && !self.closed.contains(*node));
+            own.sorted_by_key(|node| state.config.nodes[*node].weight).collect()
+        };
+        if placer.depth > 1 {
+            return list(&mut members.has.ones());
+        }
+        let nodes =
+            || if is_thorough { list(&mut state.index.open.ones()) } else { list(&mut self.freed.iter().copied()) };
+        self.candidates.entry((&placer.partition.name, is_thorough)).or_insert_with(nodes).clone()
+    }
+
+    fn start_one(&mut self, job: &'a Job, apart_from: &[usize]) -> Result<(), Hitch> {
+        let mut hitch = Hitch::Barred;
+        for placer in self.placers(job) {
+            let all = self.candidates(job, &placer);
+            let some = (!apart_from.is_empty())
+                .then(|| all.iter().copied().filter(|node| !apart_from.contains(node)).collect_vec());
+            let placer = placer.among(some.as_deref().unwrap_or(&all));
+            let mut found = self.find_room(&placer);
+            if found.is_ok() && self.keep_promises() {
+                found = self.find_room(&placer);
+            }
+            match found {
+                Ok((claims, limit)) => {
+                    self.start(job, &placer, claims, limit);
+                    return Ok(());
+                }
+                Err(found) if !matches!(hitch, Hitch::NoRoom) => hitch = found,
+                Err(_) => {}
+            }
+        }
+        if self.timeline.work.get() < self.effort {
+            self.examined.for_room.insert(job.id);
+        }
+        Err(hitch)
+    }
+
+    /// What the job would take now, and for how long.
+    pub(super) fn find_room(&self, placer: &Placer) -> Result<(Vec<Claim>, TimeLimit), Hitch> {
+        let (spec, full) = (placer.spec, self.time_limit(placer.spec, placer.partition));
+        let within = |seconds| self.find_room_for(placer, TimeLimit::Seconds(seconds)).ok();
+        self.find_room_for(placer, full).or_else(|hitch| {
+            // With --time-min, as long as the gap allows.
+            let mut least = spec
+                .min_time
+                .filter(|least| *least < full)
+                .and_then(TimeLimit::seconds)
+                .filter(|least| within(*least).is_some())
+                .ok_or(hitch)?;
+            let mut too_long = full.seconds().unwrap_or(YEAR_SECONDS);
+            while let Some(middle) = Some(least + (too_long - least) / 120 * 60).filter(|middle| *middle > least) {
+                *(if within(middle).is_some() { &mut least } else { &mut too_long }) = middle;
+            }
+            within(least).ok_or(Hitch::NoRoom)
+        })
+    }
+
+    fn find_room_for(&self, placer: &Placer, limit: TimeLimit) -> Result<(Vec<Claim>, TimeLimit), Hitch> {
+        let (View { state, now, .. }, spec) = (self.ranking.view, placer.spec);
+        let rules = state.rules(spec, placer.partition);
+        let breach = |claims: &[Claim]| {
+            (!rules.is_empty())
+                .then(|| self.ledger.breach(&rules, &Demand::new(state, spec, placer.partition, claims, limit)))?
+        };
+        breach(&[]).map_or(Ok(()), |breach| Err(Hitch::Limit(breach.into())))?;
+        let (placer, span) = (placer.within(&rules), self.span(spec, limit));
+        let claims = self.timeline.fit(&placer, now, span).ok_or(Hitch::NoRoom)?;
+        let Some(passed) = breach(&claims) else { return Ok((claims, limit)) };
+        // At a limit on nodes, it may still join those that the others have.
+        let used = self.ledger.tally(&passed.holder).filter(|_| passed.limit.measure == Measure::Tres(NODES.into()));
+        let used = placer
+            .nodes
+            .iter()
+            .copied()
+            .filter(|node| used.is_some_and(|tally| tally.nodes.contains_key(&state.config.nodes[*node].name)))
+            .collect_vec();
+        let claims = self.timeline.fit(&placer.among(&used), now, span).filter(|claims| breach(claims).is_none());
+        claims.map(|claims| (claims, limit)).ok_or(Hitch::Limit(passed.into()))
+    }
+
+    pub(super) fn start(&mut self, job: &Job, placer: &Placer, claims: Vec<Claim>, time_limit: TimeLimit) {
+        let (View { state, now, .. }, partition) = (self.ranking.view, placer.partition);
+        let demand = Demand::new(state, &job.spec, partition, &claims, time_limit);
+        self.ledger.add(&job.spec, partition, &demand);
+        let until = now.plus_seconds(self.span(&job.spec, time_limit).seconds);
+        let shares = self.timeline.rooms.occupy(placer, claims, until);
+        self.timeline.promises.withdraw(job.id);
+        let (billing, is_backfill) = (demand.tracked.get(BILLING), !self.waiting.is_empty());
+        self.plan.starts.push(Start {
+            job: job.id,
+            partition: partition.name.clone(),
+            time_limit,
+            shares,
+            billing,
+            is_backfill,
+        });
+    }
+}
