@@ -134,7 +134,17 @@ impl Variables {
             ("SLURM_JOB_EXTRA", spec.extra.clone()),
             ("SLURM_JOB_CONSTRAINTS", spec.request.constraint.text.clone()),
             ("SLURM_WCKEY", spec.wckey.clone()),
+            ("SLURM_UID", job.uid().to_string()),
+            ("SLURM_JOB_EXCLUSIVE", spec.request.exclusiveness().into()),
+            ("SLURM_JOB_OVERSUBSCRIBE", job.oversubscription().into()),
         ]);
+        all.set_some("SLURM_HET_JOB_ID", spec.component.map(|own| own.leader));
+        all.set_some("SLURM_HET_JOB_OFFSET", spec.component.map(|own| own.offset));
+        if let Some(streams) = spec.batch.as_ref().map(|batch| &batch.streams) {
+            all.set("SLURM_JOB_STDIN", job.file(&streams.input));
+            all.set("SLURM_JOB_STDOUT", job.file(&streams.output));
+            all.set("SLURM_JOB_STDERR", job.file(streams.error.as_ref().unwrap_or(&streams.output)));
+        }
         if job.outcome.is_some() {
             all.add([
                 ("SLURM_JOB_EXIT_CODE", wait_status(job.exit)),
@@ -167,7 +177,7 @@ impl Variables {
             ("SLURM_JOB_QOS", spec.qos.clone()),
             ("SLURM_JOB_NODELIST", request::node_list(&job.shares)),
             ("SLURM_JOB_NUM_NODES", job.shares.len().to_string()),
-            ("SLURM_JOB_CPUS_PER_NODE", repeats(job.shares.iter().map(|share| share.resources.cpus))),
+            ("SLURM_JOB_CPUS_PER_NODE", repeats(job.shares.iter().map(|share| share.usable().resources.cpus))),
             ("SLURM_TASKS_PER_NODE", tasks_per_node(&job.shares)),
         ]);
         all.set_some("SLURM_JOB_RESERVATION", spec.reservation.as_ref());
@@ -185,7 +195,7 @@ impl Variables {
             if spec.request.exclusive && chunk.copies.or(chunk.copies_per_node).is_none() {
                 all.set(
                     "SLURM_TASKS_PER_NODE",
-                    repeats(job.shares.iter().map(|share| share.resources.cpus / chunk.cpus_per_copy())),
+                    repeats(job.shares.iter().map(|share| share.usable().resources.cpus / chunk.cpus_per_copy())),
                 );
             }
             all.set_some("SLURM_THREADS_PER_CORE", Some(chunk.shape.threads_per_core).filter(|most| *most > 0));
@@ -223,7 +233,7 @@ impl Variables {
             ("SLURM_TOPOLOGY_ADDR", share.node.to_string()),
             ("SLURM_TOPOLOGY_ADDR_PATTERN", "node".into()),
             ("SLURM_NODEID", (world.map_or(0, |world| world.first_node) + index as u32).to_string()),
-            ("SLURM_CPUS_ON_NODE", share.resources.cpus.to_string()),
+            ("SLURM_CPUS_ON_NODE", share.usable().resources.cpus.to_string()),
             ("SLURM_GTIDS", ranks.iter().join(",")),
         ]);
         let StepId::Number(number) = step.key.step else {

@@ -92,8 +92,8 @@ pub enum Change {
         priority: u32,
         billing: u64,
     },
-    /// `PrologSlurmctld` has succeeded.
-    JobPrepared {
+    /// `PrologSlurmctld` has succeeded, or `EpilogSlurmctld` has ended.
+    ControllerProgramEnded {
         job: JobId,
     },
     AlarmRang {

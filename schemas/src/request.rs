@@ -1,5 +1,7 @@
 //! What a job asks for, in the one model behind every dialect, and what it is given.
 
+use std::{cell::RefCell, collections::BTreeSet, sync::Arc};
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -94,6 +96,11 @@ impl Chunk {
         self.copies.unwrap_or_else(|| self.min_nodes().saturating_mul(self.copies_per_node.unwrap_or(1)))
     }
 
+    /// Memory that is asked for by the CPU comes with each that it is given, unless it leaves threads idle.
+    pub fn memory_of_any_cpu(&self) -> u64 {
+        if self.shape.threads_per_core > 0 { 0 } else { self.each.memory_mb / self.cpus_per_copy() }
+    }
+
     pub fn least_on_a_node(&self) -> Resources {
         let max_nodes = self.nodes.map_or(if self.host.is_some() { 1 } else { u32::MAX }, |range| range.max);
         let mut least = self
@@ -116,6 +123,27 @@ impl Chunk {
 }
 
 impl Request {
+    /// One copy serves all equal ones, of which a long queue has a great many.
+    pub fn shared(self) -> Arc<Self> {
+        thread_local! {
+            /// With the size at which those that nobody uses are next dropped.
+            static KNOWN: RefCell<(BTreeSet<Arc<Request>>, usize)> = RefCell::default();
+        }
+        KNOWN.with_borrow_mut(|(known, full)| {
+            if known.len() > *full {
+                known.retain(|request| Arc::strong_count(request) > 1);
+                *full = 2 * known.len() + 64;
+            }
+            let request = known.get(&self).cloned().unwrap_or_else(|| self.into());
+            known.insert(request.clone());
+            request
+        })
+    }
+
+    pub(crate) fn read_shared<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Arc<Self>, D::Error> {
+        Self::deserialize(deserializer).map(Self::shared)
+    }
+
     pub fn min_nodes(&self) -> u32 {
         let hosts = self.chunks.iter().filter(|chunk| chunk.host.is_some()).count() as u32;
         let counted = self.constraint.counted.iter().map(|(_, count)| *count).fold(0, u32::saturating_add);
@@ -154,6 +182,23 @@ pub struct Share {
     pub cpu_ids: IndexSet,
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub tenure: Tenure,
+    /// If it leaves threads idle: how many of each core's it uses, and how many there are.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub threads: Option<(u16, u16)>,
+}
+
+impl Share {
+    /// Without the threads that it leaves idle.
+    pub fn usable(&self) -> Self {
+        let Some((used, all)) = self.threads else { return self.clone() };
+        let cpu_ids: IndexSet = self.cpu_ids.iter().filter(|id| id % u32::from(all) < used.into()).collect();
+        Self {
+            resources: Resources { cpus: cpu_ids.len().into(), ..self.resources.clone() },
+            cpu_ids,
+            threads: None,
+            ..self.clone()
+        }
+    }
 }
 
 /// What a share leaves to other jobs.

@@ -45,3 +45,10 @@ fn they_are_held_requeued_and_cancelled_whole() {
     cluster.ok("scancel 1");
     cluster.drain();
 }
+
+#[test]
+fn each_component_has_its_own_environment_and_output() {
+    let cluster = Cluster::start();
+    cluster.ok("srun --export=ALL,WHO=one -o first printenv WHO : --export=ALL,WHO=two -o second printenv WHO");
+    assert_eq!((cluster.read("first"), cluster.read("second")), ("one".into(), "two".into()));
+}

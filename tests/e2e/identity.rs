@@ -100,7 +100,7 @@ async fn a_plain_nats_client_cannot_pass_for_another() {
         Request { chunks: vec![Chunk { each: Resources::new(1, 1), ..Chunk::default() }], ..Request::default() };
     let owner = Owner { uid: Uid(4242), gid: 4242, user: "forged".into(), group: "forged".into() };
     let submit = codec::encode(&Submit {
-        spec: JobSpec { owner, request, ..JobSpec::default() },
+        spec: JobSpec { owner, request: request.into(), ..JobSpec::default() },
         hold: true,
         ..Submit::default()
     });

@@ -48,11 +48,18 @@ fn cores_are_given_whole_and_threads_can_be_left_idle() {
         None,
         &format!("--nodes 1 --cpus 8 --mem 8000 --set {node} SelectTypeParameters=CR_Core_Memory"),
     );
-    for (options, cpus) in
-        [("-n1", "2"), ("-n3", "4"), ("-n3 --hint=nomultithread", "6"), ("-n2 --ntasks-per-core=1", "4")]
-    {
+    for (options, cpus) in [
+        ("-n1", "2"),
+        ("-n3", "4"),
+        ("-n3 --hint=nomultithread", "3"),
+        ("-n2 --ntasks-per-core=1", "4"),
+        ("-N1 -B 2:2", "4"),
+    ] {
         assert_eq!(cluster.ok(&format!("salloc -Q {options} printenv SLURM_JOB_CPUS_PER_NODE")), cpus, "{options}");
     }
+    let held = |options| cluster.ok(&format!("salloc -Q {options} sh -c 'squeue -hj $SLURM_JOB_ID -O tres-alloc:50'"));
+    assert_eq!(held("--mem-per-cpu=300"), "cpu=2,mem=600M,node=1,billing=2");
+    assert_eq!(held("-n3 --mem-per-cpu=300 --hint=nomultithread"), "cpu=6,mem=900M,node=1,billing=6");
     cluster.fails("sbatch -n5 --threads-per-core=1 --wrap true", "not available");
 }
 
@@ -87,4 +94,14 @@ fn a_node_can_be_kept_for_one_user_and_jobs_from_the_eyes_of_others() {
         other("squeue -h -tall -o %i; sacct -anXP -o jobid; sinfo -h -o %R; sinfo -ah -o %R"),
         "3\n3\nmain\nmain\nsecret"
     );
+}
+
+#[test]
+fn a_job_that_survives_a_node_goes_on_without_it() {
+    let cluster = Cluster::start();
+    cluster.ok("sbatch -N2 --no-kill --wrap 'sleep 300'; scontrol update nodename=n2 state=down reason=test");
+    assert_eq!(cluster.ok("squeue -h -o '%t %N'; srun --jobid 1 printenv SLURMD_NODENAME"), "R n1\nn1");
+    assert_eq!(cluster.ok("scontrol update nodename=n2 reason=other; sinfo -h -t '~mix+down' -o '%N %E'"), "n2 other");
+    cluster.fails("scontrol update job=1 endtime=2020-01-01", "Invalid time");
+    cluster.fails("scontrol suspend 1; srun -I --jobid 1 true", "busy");
 }

@@ -74,3 +74,12 @@ fn accounting_keeps_scripts_only_when_asked() {
         .ok("muster up cluster --set AccountingStoreFlags=job_script,job_env; MARK=here sbatch -W --wrap 'echo kept'");
     assert_eq!(cluster.ok("sacct -B -j 2 | tail -1; sacct --env-vars -j 2 | grep MARK"), "echo kept\nMARK=here");
 }
+
+#[test]
+fn a_job_is_completing_until_the_controllers_epilog_has_ended() {
+    let cluster = with_programs(&[("EpilogSlurmctld", "echo began >>log; until [ -e go ]; do sleep 0.05; done")], "");
+    cluster.ok("sbatch --wrap true");
+    cluster.await_file("log");
+    assert_eq!(cluster.ok("squeue -h -o %T; touch go"), "COMPLETING");
+    cluster.drain();
+}

@@ -90,7 +90,12 @@ pub fn replay(
             let chunk = Chunk { each: Resources::new(job.cpus, 0), per_node: Resources::new(0, 1), ..Chunk::default() };
             let (request, time_limit) =
                 (Request { chunks: vec![chunk], ..Request::default() }, Some(TimeLimit::Seconds(job.limit_seconds)));
-            let spec = JobSpec { request, time_limit, account: format!("group{}", job.group), ..JobSpec::default() };
+            let spec = JobSpec {
+                request: request.into(),
+                time_limit,
+                account: format!("group{}", job.group),
+                ..JobSpec::default()
+            };
             // One that the policy refuses does not run.
             let submitted =
                 core.submit(&owners[&job.user], Submit { token: Token(place as u64), spec, ..Submit::default() });

@@ -180,7 +180,7 @@ impl World {
             Happening::Act { action: Action::Suspend, .. } if self.core.state.config.settings.scheduling.gang => {}
             Happening::Submit { request, tasks, waits_for, side, second, is_urgent, seconds } => {
                 let spec = JobSpec {
-                    request: *request,
+                    request: request.into(),
                     partitions: if side { vec!["side".into(), "main".into()] } else { Vec::new() },
                     array: tasks.map(|(last, throttle)| ArraySpec { tasks: (0..=last).collect(), throttle }),
                     batch: Some(Batch::default()),
@@ -193,7 +193,7 @@ impl World {
                     waits_for.map(|(kind, job)| format!("{kind}:{job}").parse().unwrap()).unwrap_or_default();
                 let components = second
                     .into_iter()
-                    .map(|request| JobSpec { request: *request, array: None, ..spec.clone() })
+                    .map(|request| JobSpec { request: request.into(), array: None, ..spec.clone() })
                     .collect();
                 let script = vec![(self.tokens % 3) as u8].into();
                 let submitted = self.core.submit(
@@ -262,7 +262,7 @@ impl World {
         self.journal.extend(codec::decode::<Vec<Event>>(&codec::encode(&batch.events)).unwrap());
         for event in &batch.events {
             let Change::JobStarted { time_limit, shares, .. } = &event.change else { continue };
-            let (now, end) = (self.core.now, time_limit.after(self.core.now).unwrap());
+            let (now, end) = (self.core.now, time_limit.after(self.core.now).unwrap_or(Time(i64::MAX)));
             let mut in_the_way =
                 self.core.state.reservations.values().filter(|other| other.start < end && other.end() > now);
             assert!(
@@ -361,7 +361,11 @@ fn an_old_allocation_can_still_be_abandoned() {
     let mut world = World::new("", false);
     let request =
         Request { chunks: vec![Chunk { each: Resources::new(1, 1), ..Chunk::default() }], ..Request::default() };
-    let submit = Submit { token: Token(0), spec: JobSpec { request, ..JobSpec::default() }, ..Submit::default() };
+    let submit = Submit {
+        token: Token(0),
+        spec: JobSpec { request: request.into(), ..JobSpec::default() },
+        ..Submit::default()
+    };
     let job = world.core.submit(&Account::default(), submit).unwrap().job;
     for happening in [Happening::TimePasses(10_000), Happening::Restart, Happening::TimePasses(10_000)] {
         world.happen(happening);

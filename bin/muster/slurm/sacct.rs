@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, add, flag, hint, items, put, value},
+    options::{Command, Opt, add, flag, hint, items, optional, put, value},
     users,
 };
 use muster_bus::client::Client;
@@ -91,8 +91,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.how.list_fields, true)),
     value("j,jobs", "ids", "only these jobs or steps")
         .does(|o, v| add(&mut o.query.filter.jobs, Selector::parse_list(v).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| verbatim(1, format!("sacct: fatal: Bad job/step specified: {v}")))?)),
-    flag("json", "print the records as JSON")
-        .does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print the records as JSON")
+        .does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("local", "only this cluster, as always")
         .does(hint),
     flag("l,long", "many columns")
@@ -133,8 +133,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.how.units, unit(v)?)),
     value("W,wckeys", "keys", "only jobs with these wckeys")
         .does(|o, v| add(&mut o.query.filter.wckeys, items(v))),
-    flag("yaml", "print the records as YAML")
-        .does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print the records as YAML")
+        .does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
     flag("array", "a line for each pending task of an array")
         .does(|o, _| put(&mut o.each_task, true)),
     flag("B,batch-script", "print the job's script, if AccountingStoreFlags keeps it")

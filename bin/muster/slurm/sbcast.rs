@@ -184,8 +184,14 @@ pub(super) fn send(
     let specs: Vec<_> = jobs.iter().filter_map(spec).collect();
     ensure!(!specs.is_empty(), "job {} is not running", jobs[0].id);
     let context = codec::encode(&TaskContext::default());
-    let start =
-        StartStep { job: jobs[0].id, token: submit::new_token()?, specs, context, immediate: true, is_helper: true };
+    let start = StartStep {
+        job: jobs[0].id,
+        token: submit::new_token()?,
+        specs,
+        contexts: vec![context],
+        immediate: true,
+        is_helper: true,
+    };
     if !client.has_will() {
         client.leave_will(Some(&Abandon { token: start.token }));
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use muster::{
     locate,
-    options::{Command, Opt, flag, put, value},
+    options::{Command, Opt, flag, optional, put, value},
     users,
 };
 use muster_schemas::{
@@ -37,12 +37,12 @@ fn order(options: &mut Options, key: fn(&Timings) -> u64) -> Result<()> {
 const TABLE: &[Opt<Options>] = &[
     flag("a,all", "show the figures, which is the default").does(|o, _| put(&mut o.reset, false)),
     value("M,cluster", "name", "this cluster's name").does(|o, v| o.clusters.add(v)),
-    flag("json", "print them as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print them as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("r,reset", "start the counts anew").does(|o, _| put(&mut o.reset, true)),
     flag("i,sort-by-id", "sort requests by name, and users by number").does(|o, _| order(o, |_| 0)),
     flag("t,sort-by-time", "sort by the total time").does(|o, _| order(o, |timings| timings.total_us)),
     flag("T,sort-by-time2", "sort by the mean time").does(|o, _| order(o, Timings::mean_us)),
-    flag("yaml", "print them as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print them as YAML").does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
 ];
 
 pub(super) static SDIAG: Command<Options> = Command::new("sdiag", "", TABLE, "");

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use muster::{
     locate,
-    options::{Command, Opt, add, flag, hint, items, put, value},
+    options::{Command, Opt, add, flag, hint, items, optional, put, value},
 };
 use muster_schemas::{
     api::scheduler::{ListNodes, Nodes},
@@ -104,12 +104,12 @@ const TABLE: &[Opt<Options>] = &[
         .does(hint),
     flag("hide", "no hidden partitions, which is the default")
         .does(|o, _| put(&mut o.all, false)),
-    flag("json", "print the groups of nodes as JSON")
-        .does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print the groups of nodes as JSON")
+        .does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("v,verbose", "a hint, with no effect")
         .does(hint),
-    flag("yaml", "print the groups of nodes as YAML")
-        .does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print the groups of nodes as YAML")
+        .does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
 ];
 
 pub(super) static SINFO: Command<Options> = Command::new("sinfo", "", TABLE, "");
@@ -120,7 +120,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if options.list_fields {
         return layout::list_names(FIELDS);
     }
-    for state in &options.states {
+    for state in options.states.iter().flat_map(|all| all.split(['+', '&'])).map(|state| state.trim_start_matches('~'))
+    {
         let known = Condition::NAMES.iter().flat_map(|(long, short)| [*long, *short]).chain(ABSENT_STATES.split(' '));
         ensure!(known.chain(["all", "no_respond"]).any(|name| name == state), "Bad state string: \"{state}\"");
     }
@@ -151,18 +152,21 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
 
 impl Options {
     fn wants(&self, node: &NodeView) -> bool {
-        let is_in = |state: &String| {
+        let is_in = |state: &str| {
             let names =
                 [Condition::of(node), Condition::of_load(node)].map(|condition| Condition::NAMES[condition as usize]);
-            match state.as_str() {
+            match state {
                 "all" => true,
                 "drain" => nodes::outage(node) == Some(Outage::Drain),
                 "no_respond" => !node.status.responding,
                 "alloc" | "allocated" => node.allocated.cpus > 0,
-                _ => names.iter().any(|(long, short)| long == state || short == state),
+                _ => names.iter().any(|(long, short)| *long == state || *short == state),
             }
         };
-        (self.states.is_empty() || self.states.iter().any(is_in))
+        let holds = |all: &String| {
+            all.split(['+', '&']).all(|state| is_in(state.trim_start_matches('~')) != state.starts_with('~'))
+        };
+        (self.states.is_empty() || self.states.iter().any(holds))
             && self.responding.is_none_or(|wanted| wanted == node.status.responding)
             && (!self.reasons || nodes::reason(node).is_some())
     }

@@ -77,8 +77,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.interval, values::interval(v)?)),
     optional("j,jobs", "ids", "only these jobs")
         .does(add_jobs),
-    flag("json", "print the jobs as JSON")
-        .does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print the jobs as JSON")
+        .does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("local", "only this cluster, as always")
         .does(hint),
     flag("l,long", "more columns")
@@ -117,8 +117,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| { o.steps = true; add_jobs(o, v) }),
     value("u,user", "users", "only these users' jobs").or(&["users"]).from(&["SQUEUE_USERS"])
         .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
-    flag("yaml", "print the jobs as YAML")
-        .does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print the jobs as YAML")
+        .does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
     value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
         .does(|o, v| o.clusters.add(v)),
     flag("expand-patterns", "fill in the patterns of file names")

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use muster::{
     locate,
-    options::{Command, Opt, add, flag, hint, items, put, value},
+    options::{Command, Opt, add, flag, hint, items, optional, put, value},
     users,
 };
 use muster_schemas::{
@@ -45,7 +45,7 @@ const TABLE: &[Opt<Options>] = &[
     value("M,clusters", "name", "this cluster's name").or(&["cluster"]).does(|o, v| o.clusters.add(v)),
     value("o,format", "fields", "columns by name, such as Account,FairShare%12").does(|o, v| add(&mut o.how.fields, items(v))),
     flag("e,helpformat", "list the names of the columns").does(|o, _| put(&mut o.how.list_fields, true)),
-    flag("json", "print the shares as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print the shares as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("l,long", "more columns").does(|o, _| put(&mut o.long, true)),
     flag("n,noheader", "no header").does(|o, _| put(&mut o.how.no_header, true)),
     flag("p,parsable", "columns that end with |").does(|o, _| put(&mut o.how.parsable, true)),
@@ -54,7 +54,7 @@ const TABLE: &[Opt<Options>] = &[
     value("u,users", "users", "these users, instead of you").does(|o, v| add(&mut o.users, items(v))),
     flag("U,Users", "no rows of accounts").does(|o, _| put(&mut o.only_users, true)),
     flag("v,verbose", "a hint, with no effect").does(hint),
-    flag("yaml", "print the shares as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print the shares as YAML").does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
 ];
 
 pub(super) static SSHARE: Command<Options> = Command::new("sshare", "", TABLE, "");

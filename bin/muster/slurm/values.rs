@@ -68,7 +68,19 @@ pub fn text_file(path: &str) -> Result<String> {
 
 pub fn host_file(path: &str) -> Result<Vec<Name>> {
     let text = text_file(path)?;
-    let hosts = hostlist::expand(&text.lines().filter_map(|line| line.split('#').next()).join(" "))?;
+    let mut hosts = Vec::new();
+    for word in text.lines().filter_map(|line| line.split('#').next()).flat_map(str::split_whitespace) {
+        let (list, times) = word.split_once('*').unwrap_or((word, "1"));
+        let (named, times) = (
+            hostlist::expand(list)?,
+            times.parse::<u16>().map_err(|_| anyhow!("{word} has no count after its *"))?.into(),
+        );
+        anyhow::ensure!(
+            hosts.len() + named.len() * times <= muster_schemas::limits::HOSTS,
+            "{path} names too many hosts"
+        );
+        hosts.extend(named.into_iter().flat_map(|host| std::iter::repeat_n(host, times)));
+    }
     anyhow::ensure!(!hosts.is_empty(), "{path} names no host");
     Ok(hosts)
 }

@@ -143,8 +143,8 @@ pub struct StartStep {
     pub token: Token,
     /// A step for each component of the job that takes part, after the component's offset. They start together.
     pub specs: Vec<(u32, StepSpec)>,
-    /// An encoded [`crate::step::Context`].
-    pub context: Bytes,
+    /// An encoded [`crate::step::Context`] for each. The last serves any that have none.
+    pub contexts: Vec<Bytes>,
     /// Refuse as busy instead of waiting for other steps to end.
     pub immediate: bool,
     pub is_helper: bool,

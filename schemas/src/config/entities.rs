@@ -98,6 +98,15 @@ pub(super) fn nodes<'a>(
     names.into_iter().map(|name| Ok(NodeConfig { name: checked(name)?, ..node.clone() })).collect()
 }
 
+pub(super) fn take_down(all: &mut [NodeConfig], names: &str, pairs: &Pairs) -> Result<(), String> {
+    each_pair(pairs.iter(), |key, _| Ok(["state", "reason"].contains(&key)))?;
+    for NodeConfig { name, outage, .. } in nodes(names, pairs.iter())? {
+        let known = all.iter_mut().find(|node| node.name == name);
+        known.ok_or_else(|| format!("no NodeName line above defines the node {name}"))?.outage = outage;
+    }
+    Ok(())
+}
+
 fn names(text: &str) -> Vec<Name> {
     text.split(',').filter(|name| !name.is_empty()).map(Name::from).collect()
 }
@@ -144,6 +153,15 @@ pub(super) fn partition(
         let some = |list: &str| if is("all") { Vec::new() } else { names(list) };
         match key {
             "nodes" if is("all") => partition.nodes = nodes.iter().map(|node| node.name.clone()).collect(),
+            "nodes+" | "nodes-" | "nodes" if key != "nodes" || text.starts_with(['+', '-']) => {
+                for item in crate::text::split_outside_brackets(text) {
+                    let named = hostlist::expand(item.trim_start_matches(['+', '-']))?;
+                    partition.nodes.retain(|node| !named.contains(node));
+                    partition
+                        .nodes
+                        .extend(named.into_iter().unique().filter(|_| key != "nodes-" && !item.starts_with('-')));
+                }
+            }
             "nodes" => partition.nodes = hostlist::expand(text)?.into_iter().unique().collect(),
             "default" => partition.is_default = flag(text)?,
             "state" => match PartitionState::ALL.into_iter().find(|state| is(state.name())) {

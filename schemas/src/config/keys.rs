@@ -110,7 +110,7 @@ pub const HINTS: &str = "AccountingStorageBackupHost AccountingStorageHost Accou
     SlurmUser SrunPortRange StateSaveLocation TCPTimeout TreeWidth \
     AccountingStorageParameters AcctGatherNodeFreq BackupAddr BackupController CompleteWait ControlAddr ControlMachine \
     CryptoType EpilogMsgTime FastSchedule GetEnvTimeout HashPlugin InactiveLimit KeepAliveTime MaxJobId MaxNodeCount \
-    MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
+    JobCompLoc MaxBatchRequeue MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
 
 /// Its usual spelling, if the key is a hint.
 pub fn hint(name: &str) -> Option<&'static str> {
@@ -236,7 +236,16 @@ static KEYS: &[Key] = &[
     program!("SrunProlog", client.prolog),
     program!("SrunEpilog", client.epilog),
     program!("HealthCheckProgram", health.program),
-    number!("PrologEpilogTimeout", programs.timeout_seconds, 0..=65_534, ""),
+    setting(
+        "PrologEpilogTimeout",
+        |settings, text| {
+            number(text, 0..=65_534)
+                .map(|seconds| [settings.programs.prolog_seconds, settings.programs.epilog_seconds] = [seconds; 2])
+        },
+        |_| None,
+    ),
+    number!("PrologTimeout", programs.prolog_seconds, 0..=65_534, ""),
+    number!("EpilogTimeout", programs.epilog_seconds, 0..=65_534, ""),
     number!("HealthCheckInterval", health.interval_seconds, 0..=65_535, " sec"),
     number!("HealthCheckTimeout", health.timeout_seconds, 1..=65_535, " sec"),
     setting(
@@ -331,6 +340,14 @@ static KEYS: &[Key] = &[
     ),
     fixed("AllowSpecResourcesUsage", &["no"]),
     fixed("BurstBufferType", &[NULL]),
+    fixed("CliFilterPlugins", &[NULL]),
+    fixed("JobAcctGatherParams", &[NULL]),
+    fixed("JobContainerType", &[NULL, "job_container/none"]),
+    fixed("PropagatePrioProcess", &["0"]),
+    fixed("SuspendTime", &["INFINITE", "-1", "NONE"]),
+    fixed("UnkillableStepProgram", &[NULL]),
+    fixed("UsePAM", &["no", "0"]),
+    fixed("VSizeFactor", &["0"]),
     fixed("GresTypes", &[NULL]),
     fixed("JobCompType", &["jobcomp/none"]),
     fixed("JobSubmitPlugins", &[NULL]),

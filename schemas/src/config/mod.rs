@@ -152,7 +152,8 @@ pub struct SitePrograms {
     pub task_prolog: Option<String>,
     pub task_epilog: Option<String>,
     /// Zero: none.
-    pub timeout_seconds: u32,
+    pub prolog_seconds: u32,
+    pub epilog_seconds: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -207,6 +207,11 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
                         return Err(format!("there are more than {} nodes", limits::HOSTS));
                     }
                 }
+                ("downnodes", _) => {
+                    let own = [("State".into(), "DOWN".into())].into_iter().chain(pairs.by_ref()).collect_vec();
+                    let result = entities::take_down(&mut self.config.nodes, &value, &own);
+                    self.note(place, format!("DownNodes={value}"), result.map(|()| Standing::Honoured));
+                }
                 ("switchname", _) => {
                     let mut switch = Switch { name: value.into(), nodes: Vec::new(), switches: Vec::new(), level: 0 };
                     for (key, list) in pairs.by_ref() {

@@ -79,13 +79,15 @@ pub struct Job {
 }
 
 /// Which of the site's programs a started job waits for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub enum Stage {
     ControllerProlog,
     Prolog,
     #[default]
     Work,
     Epilog,
+    ControllerEpilog,
+    Over,
 }
 
 fn detached_spec() -> Arc<JobSpec> {
@@ -193,6 +195,12 @@ impl Job {
 
     pub fn run_seconds(&self, now: Time) -> u64 {
         self.pauses.seconds_run(self.started, self.ended.unwrap_or(now))
+    }
+
+    /// Where one of its script's streams goes.
+    pub fn file(&self, stream: &crate::step::Stream) -> String {
+        let name = crate::text::pattern::expand(stream.file_name(), self.pattern_values(crate::ids::StepId::Batch));
+        std::path::Path::new(&self.spec.work_dir).join(name).display().to_string()
     }
 
     pub fn billed(&self) -> u64 {

@@ -18,7 +18,8 @@ pub struct JobSpec {
     pub name: String,
     /// The scheduler fills this in from the caller's identity, whatever was sent.
     pub owner: Owner,
-    pub request: Request,
+    #[serde(deserialize_with = "Request::read_shared")]
+    pub request: std::sync::Arc<Request>,
     /// It runs in whichever of these has room first.
     pub partitions: Vec<Name>,
     /// Unset: the partition's.

@@ -33,7 +33,7 @@ fn submit(core: &mut Core, number: u64, chunk: Chunk, minutes: u64, user: u64) -
     let (request, time_limit) =
         (Request { chunks: vec![chunk], ..Request::default() }, Some(TimeLimit::Seconds(60 * minutes)));
     let spec = JobSpec {
-        request,
+        request: request.into(),
         time_limit,
         name: format!("job{number}"),
         work_dir: "/home/someone/project".into(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use actix::prelude::*;
 use muster_host::errands;
-use muster_schemas::time::Time;
+use muster_schemas::{ids::JobId, job::Stage, time::Time};
 use tokio::sync::Semaphore;
 use tracing::warn;
 
@@ -31,13 +31,13 @@ impl Default for Turns {
 
 #[derive(Message)]
 #[rtype(result = "()")]
-struct PrologEnded(muster_schemas::ids::JobId, u32, bool);
+struct Ended((JobId, u32, Stage), bool);
 
 impl Scheduler {
     pub(super) fn run_chore(&self, chore: Chore, context: &Context<Self>) {
         let (errand, turns, awaited_by) = match chore {
             Chore::Mail(errand) => (errand, self.turns.mail.clone(), None),
-            Chore::Prolog(errand, job, attempt) => (errand, self.turns.prologs.clone(), Some((job, attempt))),
+            Chore::Awaited(errand, by) => (errand, self.turns.prologs.clone(), Some(by)),
             Chore::Other(errand) => (errand, self.turns.others.clone(), None),
         };
         if awaited_by.is_none() && Arc::strong_count(&turns) > WAITING {
@@ -47,19 +47,17 @@ impl Scheduler {
         actix::spawn(async move {
             let _turn = turns.acquire().await;
             let result = errands::run(errand, &dir).await.inspect_err(|problem| warn!("{problem:#}"));
-            awaited_by
-                .into_iter()
-                .for_each(|(job, attempt)| scheduler.do_send(PrologEnded(job, attempt, result.is_ok())));
+            awaited_by.into_iter().for_each(|by| scheduler.do_send(Ended(by, result.is_ok())));
         });
     }
 }
 
-impl Handler<PrologEnded> for Scheduler {
+impl Handler<Ended> for Scheduler {
     type Result = ();
 
-    fn handle(&mut self, PrologEnded(job, attempt, has_succeeded): PrologEnded, context: &mut Context<Self>) {
+    fn handle(&mut self, Ended(by, has_succeeded): Ended, context: &mut Context<Self>) {
         self.core.now = Time::now();
-        self.core.end_controller_prolog(job, attempt, has_succeeded);
+        self.core.end_controller_program(by, has_succeeded);
         self.flush_soon(context);
     }
 }

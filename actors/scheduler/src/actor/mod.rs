@@ -78,7 +78,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
         Err(problem) if !core.state.config.nodes.is_empty() => error!("keeping the last configuration: {problem:#}"),
         other => other?,
     }
-    info!("epoch {} begins after commit {sequence}, with {} jobs", core.state.epoch, core.state.jobs.len());
+    info!("epoch {} begins after commit {sequence}, with {} jobs", core.state.epoch, core.state.jobs.values().len());
 
     let requests = bus.serve(Service::Scheduler).await?;
     let reports = bus.subscribe(bus.subjects.reports("*")).await?;

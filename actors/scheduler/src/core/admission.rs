@@ -63,7 +63,8 @@ impl Core {
         if spec.min_time.is_some_and(|least| least <= partition.max_time) {
             spec.time_limit = spec.time_limit.map(|asked| asked.min(partition.max_time));
         }
-        let (request, most) = (&mut spec.request, partition.max_memory.or(config.settings.max_memory));
+        let (request, most) =
+            (std::sync::Arc::make_mut(&mut spec.request), partition.max_memory.or(config.settings.max_memory));
         let is_open = !request.all_memory && request.minimum().memory_mb == 0;
         let default = partition.default_memory.or(config.settings.default_memory).filter(|_| is_open);
         if let Some(memory) = default.or(most.filter(|_| is_open || request.all_memory)) {

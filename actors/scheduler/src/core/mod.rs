@@ -57,7 +57,7 @@ pub struct Dispatch {
 pub enum Chore {
     Mail(Errand),
     /// This attempt of this job waits for it.
-    Prolog(Errand, JobId, u32),
+    Awaited(Errand, (JobId, u32, muster_schemas::job::Stage)),
     Other(Errand),
 }
 
@@ -131,7 +131,7 @@ impl Core {
             is_reconfigured: false,
         };
         core.record(Change::SchedulerStarted { epoch: core.state.epoch + 1 });
-        core.state.index.holding_resources.clone().into_iter().for_each(|id| core.run_controller_prolog(id));
+        core.state.index.holding_resources.clone().into_iter().for_each(|id| core.run_controller_program(id));
         core
     }
 
@@ -154,10 +154,8 @@ impl Core {
                         }
                     }
                 }
-                Consequence::AttemptEnded(job) => {
-                    self.run_controller_epilog(&job);
-                    self.recur(&job);
-                }
+                Consequence::AwaitsController(id) => self.run_controller_program(id),
+                Consequence::AttemptEnded(job) => self.recur(&job),
             }
         }
     }

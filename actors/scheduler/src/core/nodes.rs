@@ -90,6 +90,19 @@ impl Core {
             }
         }
         self.parts(node).clone().into_iter().for_each(|key| self.stop_step(key, Stop { outcome, at_once: false }));
+        let tenants = self
+            .state
+            .index
+            .node_numbers
+            .get(node)
+            .into_iter()
+            .flat_map(|number| self.state.index.nodes[*number].tenants.keys());
+        let survivors = tenants.map(|(_, id)| &self.state.jobs[id]).filter(|job| job.outcome.is_none());
+        let shrunk = |job: &muster_schemas::job::Job| Change::JobShrank {
+            job: job.id,
+            shares: job.shares.iter().filter(|share| share.node != *node).cloned().collect(),
+        };
+        survivors.map(shrunk).collect::<Vec<_>>().into_iter().for_each(|change| self.record(change));
     }
 
     /// The node's keeper has died, and the processes that it held were killed.

@@ -69,7 +69,7 @@ impl Core {
         self.record(Change::JobStarted { job, partition, time_limit, shares, priority, billing });
         self.counts.started += 1;
         self.counts.backfilled += u64::from(is_backfill);
-        self.run_controller_prolog(job);
+        self.run_controller_program(job);
     }
 
     fn preempt(&mut self, id: JobId, mode: PreemptMode) {

@@ -19,30 +19,33 @@ impl Core {
         let mut variables = Variables::for_site_program(job, context);
         variables.set("SLURM_CLUSTER_NAME", &settings.cluster_name);
         let variables = variables.0.into_iter().map(|(name, value)| (name.into(), value)).collect();
-        Errand { command, variables, user: None, timeout_seconds: settings.programs.timeout_seconds }
+        let timeout_seconds =
+            if job.outcome.is_some() { settings.programs.epilog_seconds } else { settings.programs.prolog_seconds };
+        Errand { command, variables, user: None, timeout_seconds }
     }
 
-    pub(super) fn run_controller_prolog(&mut self, id: JobId) {
-        let job = &self.state.jobs[&id];
-        if job.stage == Stage::ControllerProlog && job.outcome.is_none() {
-            let command = errand::in_turn(&self.state.config.settings.programs.controller_prolog);
-            self.chores.push(Chore::Prolog(self.errand_about(job, command, "prolog_slurmctld"), id, job.attempt));
-        }
+    /// The `PrologSlurmctld` or `EpilogSlurmctld` that the job waits for, if any.
+    pub(super) fn run_controller_program(&mut self, id: JobId) {
+        let (job, programs) = (&self.state.jobs[&id], &self.state.config.settings.programs);
+        let (programs, context) = match job.stage {
+            Stage::ControllerProlog if job.outcome.is_none() => (&programs.controller_prolog, "prolog_slurmctld"),
+            Stage::ControllerEpilog => (&programs.controller_epilog, "epilog_slurmctld"),
+            _ => return,
+        };
+        self.chores.push(Chore::Awaited(
+            self.errand_about(job, errand::in_turn(programs), context),
+            (id, job.attempt, job.stage),
+        ));
     }
 
-    pub(super) fn run_controller_epilog(&mut self, job: &Job) {
-        let programs = &self.state.config.settings.programs.controller_epilog;
-        if job.started.is_some() && !programs.is_empty() {
-            self.chores.push(Chore::Other(self.errand_about(job, errand::in_turn(programs), "epilog_slurmctld")));
-        }
-    }
-
-    pub fn end_controller_prolog(&mut self, id: JobId, attempt: u32, has_succeeded: bool) {
-        let job = self.state.jobs.get(&id).filter(|job| job.attempt == attempt && job.outcome.is_none());
-        match job.map(|job| job.stage) {
-            Some(Stage::ControllerProlog) if has_succeeded => self.record(Change::JobPrepared { job: id }),
-            Some(Stage::ControllerProlog) => self.fail_launch(id),
-            _ => {}
+    pub fn end_controller_program(&mut self, (id, attempt, stage): (JobId, u32, Stage), has_succeeded: bool) {
+        let job = self.state.jobs.get(&id).filter(|job| (job.attempt, job.stage) == (attempt, stage));
+        match job.filter(|job| stage == Stage::ControllerEpilog || job.outcome.is_none()) {
+            Some(_) if has_succeeded || stage == Stage::ControllerEpilog => {
+                self.record(Change::ControllerProgramEnded { job: id })
+            }
+            Some(_) => self.fail_launch(id),
+            None => {}
         }
     }
 

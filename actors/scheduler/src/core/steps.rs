@@ -23,7 +23,8 @@ use crate::policy;
 impl Core {
     /// Checks a request for a step once, before it may have to wait.
     pub fn check_step(&self, call: &mut StartStep) -> Result<(), Refusal> {
-        check_sizes(&call.context, &call.specs)?;
+        check_sizes(&[], &call.specs)?;
+        call.contexts.iter().try_for_each(|context| check_sizes(context, &()))?;
         if call.specs.is_empty() || !call.specs.iter().map(|(offset, _)| offset).all_unique() {
             return Err(Refusal::Malformed("it must have one step for each component that it names".into()));
         }
@@ -56,8 +57,10 @@ impl Core {
             let placed = self.place_steps(uid, call)?;
             let all: Vec<Share> =
                 placed.iter().filter(|_| placed.len() > 1).flat_map(|(_, _, shares)| shares.clone()).collect();
-            let (context, mut first_rank, mut first_node) = (self.store(&call.context), 0, 0);
-            for (key, mut spec, shares) in placed {
+            let (mut first_rank, mut first_node) = (0, 0);
+            for (place, (key, mut spec, shares)) in placed.into_iter().enumerate() {
+                let context =
+                    self.store(&call.contexts.get(place).or(call.contexts.last()).cloned().unwrap_or_default());
                 (spec.context, spec.world) =
                     (context, (!all.is_empty()).then(|| World { first_rank, first_node, shares: all.clone() }));
                 (first_rank, first_node) =
@@ -87,6 +90,7 @@ impl Core {
                 _ if job.uid() != uid => return Err(Refusal::Denied),
                 (JobState::Pending, _) => return Err(Refusal::NotStarted),
                 (JobState::Running, Stage::Work) => {}
+                (JobState::Suspended, _) if call.immediate && !job.spec.for_one_step => return Err(Refusal::Busy),
                 (JobState::Running | JobState::Suspended, _) => return Err(Refusal::NotReady),
                 _ => return Err(Refusal::AlreadyEnded),
             }

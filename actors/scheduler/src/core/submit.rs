@@ -62,7 +62,11 @@ impl Core {
         self.check_can_act_as(account.owner.uid)?;
         self.check_clusters(&call.clusters)?;
         Refusal::check_limit("The number of components", count, limits::COMPONENTS)?;
-        Refusal::check_limit("The number of jobs", self.state.jobs.len() + count, settings.max_job_count as usize)?;
+        Refusal::check_limit(
+            "The number of jobs",
+            self.state.jobs.values().len() + count,
+            settings.max_job_count as usize,
+        )?;
         Refusal::check_limit("The script's size in bytes", call.script.len(), limits::SCRIPT_BYTES)?;
         check_sizes(&call.context, &(&call.spec, &call.components))?;
         self.check_dependency(&call.dependency, None)?;
@@ -105,7 +109,7 @@ impl Core {
         }
         self.check_array(spec)?;
         self.check_profiling(&spec.profiling)?;
-        self.check_request(&mut spec.request)?;
+        self.check_request(Arc::make_mut(&mut spec.request))?;
         self.complete(spec)?;
         self.associate(spec)?;
         self.check_access(spec, groups)?;
@@ -165,7 +169,8 @@ impl Core {
         is_meant.then_some(()).ok_or_else(|| Refusal::UnknownCluster(ours.clone()))
     }
 
-    pub(super) fn share(&mut self, spec: JobSpec) -> Arc<JobSpec> {
+    pub(super) fn share(&mut self, mut spec: JobSpec) -> Arc<JobSpec> {
+        spec.request = Arc::unwrap_or_clone(spec.request).shared();
         if let Some(equal) = self.recent_specs.iter().find(|recent| ***recent == spec) {
             return equal.clone();
         }

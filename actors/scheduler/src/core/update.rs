@@ -47,6 +47,9 @@ impl Core {
         if *pending != PendingUpdate::default() && !is_pending {
             return Err(Refusal::NotPending);
         }
+        if update.end_time.into_iter().chain(pending.deadline).any(|time| time.seconds() < self.now.seconds()) {
+            return Err(Refusal::Failed("Invalid time specified: it is in the past".into()));
+        }
         let present_limit = job.started.map(|_| job.time_limit).or(job.spec.time_limit);
         let until_end = update.end_time.map(|end| match job.started {
             Some(_) => Ok(TimeLimit::Seconds(end.seconds_since(self.now) + job.run_seconds(self.now))),
@@ -60,11 +63,15 @@ impl Core {
         }
         let mut spec = described(&job.spec, update);
         spec.time_limit = time_limit.or(spec.time_limit);
+        if pending.min_time.zip(spec.time_limit).is_some_and(|(least, limit)| least > limit) {
+            return Err(Refusal::Failed("Requested time limit is invalid: TimeMin is longer than TimeLimit".into()));
+        }
         check_sizes(&[], &spec)?;
         check_mail(&spec)?;
         if is_pending {
-            resize(&mut spec.request, update);
-            self.check_request(&mut spec.request)?;
+            let request = std::sync::Arc::make_mut(&mut spec.request);
+            resize(request, update);
+            self.check_request(request)?;
             self.complete(&mut spec)?;
             self.associate(&mut spec)?;
             groups.into_iter().try_for_each(|groups| self.check_access(&mut spec, groups))?;

@@ -230,7 +230,8 @@ impl<'a> Placer<'a> {
         let (node, shape, settings) = (self.node(number), chunk.shape, &self.state.config.settings);
         let Some(mut free) = free.filter(|free| free.cpus > 0 && chunk.accepts(node)) else { return 0 };
         let (unit, threads) = (node.cpus_in(settings.allocation_unit), node.cpus_in(Unit::Core));
-        free.cpus = free.cpus.min(self.most_cpus_on_a_node) / unit * unit;
+        let affordable = free.memory_mb.checked_div(chunk.memory_of_any_cpu()).unwrap_or(u64::MAX);
+        free.cpus = free.cpus.min(self.most_cpus_on_a_node).min(affordable) / unit * unit;
         let cores = (free.cpus / threads) as u32;
         if free.cpus < shape.cpus.into() {
             return 0;
@@ -266,7 +267,8 @@ impl<'a> Placer<'a> {
         let by_cores =
             densities.into_iter().filter(|(_, each)| *each > 0).map(|(all, each)| all.div_ceil(each) * threads);
         let cpus = by_cores.fold(amounts.cpus.max(shape.cpus.into()), u64::max);
-        Resources { cpus: cpus.next_multiple_of(node.cpus_in(self.state.config.settings.allocation_unit)), ..amounts }
+        let cpus = cpus.next_multiple_of(node.cpus_in(self.state.config.settings.allocation_unit));
+        Resources { cpus, memory_mb: amounts.memory_mb.max(cpus * chunk.memory_of_any_cpu()), ..amounts }
     }
 
     fn widened(&self, mut claim: Claim) -> Claim {
@@ -312,9 +314,27 @@ impl<'a> Placer<'a> {
         if is_even {
             choose::spread(copies, &mut nodes)
         } else {
-            choose::pack(copies, &mut nodes)
+            let rooms = nodes.clone();
+            choose::pack(copies, &mut nodes);
+            self.fill_units(chunk, &mut nodes, &rooms);
         }
         Some(nodes)
+    }
+
+    /// Moves copies to the later nodes, as long as their cores or sockets have CPUs that would stay idle.
+    fn fill_units(&self, chunk: &Chunk, nodes: &mut [Offer], rooms: &[Offer]) {
+        let is_free = |(node, copies): Offer| {
+            self.amounts(chunk, node, copies + 1).cpus == self.amounts(chunk, node, copies).cpus
+        };
+        let mut giver = 0;
+        for taker in (1..nodes.len()).rev() {
+            while giver < taker && nodes[taker].1 < rooms[taker].1 && is_free(nodes[taker]) {
+                match nodes[giver].1 > nodes[taker].1 + 1 {
+                    true => (nodes[giver].1, nodes[taker].1) = (nodes[giver].1 - 1, nodes[taker].1 + 1),
+                    false => giver += 1,
+                }
+            }
+        }
     }
 }
 

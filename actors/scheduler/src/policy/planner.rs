@@ -38,6 +38,7 @@ use crate::state::Rank;
 /// In nodes looked at: for a pass that follows an event, and for one that goes on with a round.
 pub const QUICK: u64 = 3_000;
 pub const THOROUGH: u64 = 60_000;
+const FEW: usize = 16;
 const DEFAULT_DEPTH: u32 = 64;
 
 #[derive(Debug, Default)]
@@ -110,6 +111,8 @@ pub(super) enum Hitch {
     NoRoom,
 }
 
+type Candidates = (Arc<[usize]>, usize);
+
 pub(super) struct Planner<'a> {
     pub(super) ranking: Ranking<'a>,
     pub(super) timeline: Timeline<'a>,
@@ -127,8 +130,8 @@ pub(super) struct Planner<'a> {
     depth: usize,
     /// Without backfill: the nodes that a waiting job could use.
     closed: FixedBitSet,
-    /// Those of each partition that have an idle CPU, and those that were just freed.
-    candidates: HashMap<(&'a str, bool), Arc<[usize]>>,
+    /// By partition, thoroughness and CPUs: the nodes that have so many idle, and how many of the first have filled since.
+    candidates: HashMap<(&'a str, bool, u64), Candidates>,
     started_of_array: HashMap<JobId, u32>,
     /// The jobs whose victims are on their way out.
     evicting: HashSet<JobId>,
@@ -203,7 +206,6 @@ impl<'a> Planner<'a> {
             state.index.displaced.iter().map(|id| &state.jobs[id]).map(|job| (level_of(&job), job)).collect_vec();
         displaced.sort_by_key(|(level, job)| (*level, std::cmp::Reverse(job.id)));
         let (mut queue, mut tested) = (Queue::new(self.ranking), 0);
-        let idle_cpus: u64 = state.index.open.ones().map(|node| state.index.nodes[node].room.idle_cpus()).sum();
         self.depth = if foresees { usize::MAX } else { self.depth };
         while let Some((Place { level, rank, .. }, class, spec)) =
             queue.pop().filter(|(place, ..)| Some(place.rank.0.job) != until)
@@ -213,7 +215,7 @@ impl<'a> Planner<'a> {
             }
             let is_owed = self.waiting.len() < self.depth || !scheduling.backfills;
             let may_take = || level > 0 || partitions(state, spec).any(|partition| partition.sharing != Sharing::No);
-            if !is_owed && spec.request.minimum().cpus > idle_cpus && !may_take() {
+            if !is_owed && !may_take() && !self.could_have(rank.0.job, spec) {
                 continue;
             }
             let (job, preemptions) = (&state.jobs[&rank.0.job], self.plan.preemptions.len());
@@ -248,6 +250,16 @@ impl<'a> Planner<'a> {
             }
         }
         displaced.into_iter().rev().for_each(|(_, job)| self.resume(job));
+    }
+
+    /// Whether there are enough idle CPUs where this pass would look for it.
+    fn could_have(&mut self, job: JobId, spec: &JobSpec) -> bool {
+        let cpus = spec.request.minimum().cpus;
+        let (index, rooms) = (&self.ranking.view.state.index, &self.timeline.rooms);
+        let on_freed =
+            (self.freed.len() <= FEW).then(|| self.freed.iter().map(|node| rooms.idle_cpus(*node)).sum::<u64>());
+        cpus <= index.cpus - index.busy_cpus
+            && (on_freed.is_none_or(|idle| cpus <= idle) || spec.component.is_some() || self.is_thorough(job))
     }
 
     /// Whether it must leave its promise to another, because not even the idle cluster has room for it.
@@ -424,6 +436,7 @@ impl<'a> Planner<'a> {
         if outcome.is_err() {
             (self.timeline.rooms, self.ledger) = (rooms, ledger);
             self.plan.starts.truncate(first);
+            self.candidates.clear();
         }
         outcome
     }
@@ -441,32 +454,47 @@ impl<'a> Planner<'a> {
         self.evicting.insert(job.id);
     }
 
+    /// Whether this pass looks for its room on all nodes. If that is due and too costly, a later one will.
+    fn is_thorough(&mut self, job: JobId) -> bool {
+        let (View { state, now, .. }, work) = (self.ranking.view, self.timeline.work.get());
+        let is_due = !self.examined.for_room.contains(&job);
+        let is_large = state.index.nodes.len() as u64 > QUICK && self.effort == QUICK;
+        let must_wait = is_large && self.timeline.promises.by_job.get(&job).is_some_and(|promise| promise.start > now);
+        let is_thorough = (!self.has_failed && !must_wait) || (is_due && work < self.effort && !is_large);
+        self.is_unfinished |= is_due && !is_thorough;
+        is_thorough
+    }
+
     /// The nodes on which it is worth looking for room now.
-    fn candidates(&mut self, job: &Job, placer: &Placer<'a>) -> Arc<[usize]> {
-        let (state, work) = (self.ranking.view.state, self.timeline.work.get());
+    fn candidates(&mut self, placer: &Placer<'a>, is_thorough: bool) -> Candidates {
+        let (state, rooms) = (self.ranking.view.state, &self.timeline.rooms);
         let members = &state.index.partitions[&placer.partition.name];
-        let is_first = !self.has_failed || job.spec.component.is_some();
-        let is_thorough = is_first || (!self.examined.for_room.contains(&job.id) && work < self.effort);
-        self.is_unfinished |= !is_thorough && !self.examined.for_room.contains(&job.id);
+        let cpus =
+            placer.spec.request.chunks.iter().map(|chunk| chunk.each.cpus + chunk.per_node.cpus).min().unwrap_or(0);
+        let has_room = |node: &usize| placer.depth > 1 || rooms.idle_cpus(*node) >= cpus;
         let list = |nodes: &mut dyn Iterator<Item = usize>| {
-            let own = nodes.filter(|node| members.has.contains(*node) && !self.closed.contains(*node));
-            own.sorted_by_key(|node| state.config.nodes[*node].weight).collect()
+            let own =
+                nodes.filter(|node| members.has.contains(*node) && !self.closed.contains(*node) && has_room(node));
+            (own.sorted_by_key(|node| state.config.nodes[*node].weight).collect(), 0)
         };
         if placer.depth > 1 {
             return list(&mut members.has.ones());
         }
         let nodes =
             || if is_thorough { list(&mut state.index.open.ones()) } else { list(&mut self.freed.iter().copied()) };
-        self.candidates.entry((&placer.partition.name, is_thorough)).or_insert_with(nodes).clone()
+        let (nodes, filled) = self.candidates.entry((&placer.partition.name, is_thorough, cpus)).or_insert_with(nodes);
+        *filled += nodes[*filled..].iter().take_while(|node| !has_room(node)).count();
+        (nodes.clone(), *filled)
     }
 
     fn start_one(&mut self, job: &'a Job, apart_from: &[usize]) -> Result<(), Hitch> {
-        let mut hitch = Hitch::Barred;
+        let (mut hitch, is_thorough) = (Hitch::Barred, job.spec.component.is_some() || self.is_thorough(job.id));
         for placer in self.placers(job) {
-            let all = self.candidates(job, &placer);
+            let (all, filled) = self.candidates(&placer, is_thorough);
+            let all = &all[filled..];
             let some = (!apart_from.is_empty())
                 .then(|| all.iter().copied().filter(|node| !apart_from.contains(node)).collect_vec());
-            let placer = placer.among(some.as_deref().unwrap_or(&all));
+            let placer = placer.among(some.as_deref().unwrap_or(all));
             let mut found = self.find_room(&placer);
             if found.is_ok() && self.keep_promises() {
                 found = self.find_room(&placer);
@@ -480,7 +508,7 @@ impl<'a> Planner<'a> {
                 Err(_) => {}
             }
         }
-        if self.timeline.work.get() < self.effort {
+        if is_thorough {
             self.examined.for_room.insert(job.id);
         }
         Err(hitch)

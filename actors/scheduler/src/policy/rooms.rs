@@ -37,6 +37,10 @@ impl<'a> Rooms<'a> {
         Self { idle: true, ..Self::now(state) }
     }
 
+    pub fn idle_cpus(&self, number: usize) -> u64 {
+        self.changed.get(&number).map_or(&self.state.index.place(number).room, |(room, _)| room).idle_cpus()
+    }
+
     pub fn has_taken(&self, id: JobId) -> bool {
         self.gone.contains(&id)
     }
@@ -47,6 +51,12 @@ impl<'a> Rooms<'a> {
         let running = running.filter(|((_, id), _)| !self.idle && (self.gone.is_empty() || !self.gone.contains(id)));
         let planned = self.changed.get(&number).into_iter().flat_map(|(_, planned)| planned);
         running.map(|((until, _), tenant)| (*until, tenant)).chain(planned.map(|(until, tenant)| (*until, tenant)))
+    }
+
+    pub fn next_departure(&self, number: usize, after: Option<Time>) -> Option<Time> {
+        let mut later = self.tenants(number).map(|(until, _)| until).filter(|until| Some(*until) > after);
+        // Only those that the plan has added are out of order.
+        if self.changed.contains_key(&number) { later.min() } else { later.next() }
     }
 
     /// Nothing, if the node is kept for another user's jobs, or the job wants it kept for its owner's.
@@ -88,7 +98,11 @@ impl<'a> Rooms<'a> {
             room.enter(&share, true);
             let (spec, partition) = (placer.spec.clone(), placer.partition.name.clone());
             planned.push((until, Tenant { spec, partition, resources: share.resources.clone(), tenure: share.tenure }));
-            name.map(|_| share)
+            let (used, all) = (
+                placer.spec.request.chunks[0].shape.threads_per_core as u16,
+                nodes.get(claim.node)?.cpus_in(muster_schemas::config::Unit::Core) as u16,
+            );
+            Some(Share { threads: (1..all).contains(&used).then_some((used, all)), ..share })
         });
         shares.collect()
     }

@@ -29,6 +29,10 @@ struct Fitter<'a> {
 pub fn place(state: &State, job: &Job, spec: &StepSpec) -> Result<Vec<Share>, Refusal> {
     let layout =
         if let Distribution::Arbitrary(nodes) = &spec.distribution { nodes.iter().counts() } else { HashMap::new() };
+    let has_idle_threads = job.shares.iter().any(|share| share.threads.is_some());
+    let narrowed =
+        has_idle_threads.then(|| Job { shares: job.shares.iter().map(Share::usable).collect(), ..job.clone() });
+    let job = narrowed.as_ref().unwrap_or(job);
     let (tasks, nodes) = (layout.values().sum::<usize>() as u32, layout.len() as u32);
     let laid_out = (tasks > 0).then(|| StepRequest {
         tasks: Some(tasks),

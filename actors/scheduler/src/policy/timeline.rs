@@ -175,11 +175,12 @@ impl Timeline<'_> {
     fn next_release(&self, node: usize, time: Time) -> Option<Time> {
         // A job that should have ended by now will do so at any moment.
         let soon = self.view.now.plus_seconds(1);
-        let ends = self
+        let ends = (self
             .rooms
-            .tenants(node)
-            .map(|(until, _)| until.max(soon))
-            .chain(self.promises.ahead(node).map(|(promise, _)| promise.until));
+            .next_departure(node, if time < soon { None } else { Some(time) })
+            .map(|until| until.max(soon))
+            .into_iter())
+        .chain(self.promises.ahead(node).map(|(promise, _)| promise.until));
         let reopenings = self.reservations(node).filter_map(|reservation| {
             reservation
                 .starts(self.view.zone)
@@ -198,12 +199,7 @@ impl Timeline<'_> {
             if node == pool { 0 } else { placer.copies_that_fit(chunk, node, self.least(node, placer, time, span)) }
         };
         let next_change = |node: usize, time: Time, offered: u32| {
-            let mut times = std::iter::successors(self.next_release(node, time), |time| self.next_release(node, *time));
-            times.find_map(|time| {
-                Some(offer(node, time))
-                    .filter(|new| *new != offered || node == pool)
-                    .map(|new| Reverse((time, node, offered, new)))
-            })
+            self.next_release(node, time).map(|time| Reverse((time, node, offered)))
         };
         let (mut copies, mut nodes, mut changes) = (0, 0, BinaryHeap::new());
         for node in placer.wanted_nodes().chain((!placer.spec.request.licenses.named.is_empty()).then_some(pool)) {
@@ -211,23 +207,24 @@ impl Timeline<'_> {
             (copies, nodes) = (copies + u64::from(offered), nodes + u32::from(offered > 0));
             changes.extend(next_change(node, from, offered));
         }
-        let (mut time, mut failures, mut pause) = (from, 0u32, 0u32);
+        let (mut time, mut failures, mut pause, mut has_changed) = (from, 0u32, 0u32, true);
         loop {
             let could_fit = copies >= chunk.min_copies().into() && nodes >= chunk.min_nodes();
-            if could_fit && (pause == 0 || changes.is_empty()) {
+            if could_fit && ((has_changed && pause == 0) || changes.is_empty()) {
                 if let Some(claims) = self.fit(placer, time, span) {
                     return Some((time, claims));
                 }
                 // What the sums cannot tell is tried less and less often.
                 (failures, pause) = (failures + 1, 1 << (failures / 4).min(20));
             }
-            pause = pause.saturating_sub(1);
+            pause = pause.saturating_sub(std::mem::take(&mut has_changed).into());
             let Some(&Reverse((next, ..))) = changes.peek() else { break };
             time = next;
-            while let Some(Reverse((_, node, before, offered))) =
-                changes.peek().copied().filter(|Reverse((at, ..))| *at == time)
+            while let Some(Reverse((_, node, before))) = changes.peek().copied().filter(|Reverse((at, ..))| *at == time)
             {
                 changes.pop();
+                let offered = offer(node, time);
+                has_changed |= offered != before || node == pool;
                 (copies, nodes) = (
                     copies + u64::from(offered) - u64::from(before),
                     nodes + u32::from(offered > 0) - u32::from(before > 0),

@@ -258,19 +258,18 @@ impl Teller<'_> {
         let minutes = spec.time_limit.and_then(TimeLimit::seconds).unwrap_or(super::YEAR_SECONDS).div_ceil(60);
         let time = largest(minutes, &|spec, minutes| spec.time_limit = Some(TimeLimit::Seconds(60 * minutes)));
         let nodes = largest(chunk.nodes.map_or(0, |range| range.min.into()), &|spec, nodes| {
-            spec.request.chunks[0].nodes = Some(NodeRange { min: nodes as u32, max: nodes as u32 })
+            chunk_of(spec).nodes = Some(NodeRange { min: nodes as u32, max: nodes as u32 })
         });
-        let tasks = largest(chunk.copies.unwrap_or(0).into(), &|spec, tasks| {
-            spec.request.chunks[0].copies = Some(tasks as u32)
-        });
+        let tasks =
+            largest(chunk.copies.unwrap_or(0).into(), &|spec, tasks| chunk_of(spec).copies = Some(tasks as u32));
         let cpus = largest(chunk.each.cpus, &|spec, cpus| {
-            let each = &mut spec.request.chunks[0].each;
+            let each = &mut chunk_of(spec).each;
             (each.memory_mb, each.cpus) = (each.memory_mb / each.cpus.max(1) * cpus, cpus)
         });
         let per_node =
-            largest(chunk.per_node.memory_mb, &|spec, megabytes| spec.request.chunks[0].per_node.memory_mb = megabytes);
+            largest(chunk.per_node.memory_mb, &|spec, megabytes| chunk_of(spec).per_node.memory_mb = megabytes);
         let per_cpu = largest(chunk.each.memory_mb / chunk.cpus_per_copy(), &|spec, each| {
-            spec.request.chunks[0].each.memory_mb = each * chunk.cpus_per_copy()
+            chunk_of(spec).each.memory_mb = each * chunk.cpus_per_copy()
         });
         let counts =
             [("nodes", nodes), ("ntasks", tasks), ("cpus-per-task", cpus), ("mem", per_node), ("mem-per-cpu", per_cpu)];
@@ -280,4 +279,8 @@ impl Teller<'_> {
             .chain(counts.iter().filter_map(|(option, amount)| Some(format!("--{option}={}", (*amount)?))));
         Some(options.collect_vec().join(", or with ")).filter(|text| !text.is_empty())
     }
+}
+
+fn chunk_of(spec: &mut JobSpec) -> &mut muster_schemas::request::Chunk {
+    &mut std::sync::Arc::make_mut(&mut spec.request).chunks[0]
 }

@@ -66,7 +66,10 @@ impl State {
                 self.enter_stage(at, *job, stage);
                 self.tell_dependents(at, *job);
             }
-            Change::JobPrepared { job } => self.enter_stage(at, *job, Stage::Prolog),
+            Change::ControllerProgramEnded { job } => {
+                let is_ending = self.jobs.get(job).is_some_and(|job| job.stage == Stage::ControllerEpilog);
+                self.enter_stage(at, *job, if is_ending { Stage::Over } else { Stage::Prolog })
+            }
             Change::AlarmRang { job, alarm } => self.change_job(*job, at, |job| job.rung.push(*alarm)),
             Change::JobSuspended { job, cause } => self.suspend(at, *job, *cause),
             Change::JobPreempted { job, until, state } => {
@@ -168,7 +171,7 @@ impl State {
         self.index.enter_job(&job, true);
         self.index.use_blobs(blobs_of_job(&job));
         self.touched.jobs.insert(job.id);
-        self.jobs.insert(job.id, job);
+        self.jobs.insert(job);
     }
 
     fn split(&mut self, at: Time, from: JobId, tasks: &IndexSet, id: JobId) {
@@ -224,10 +227,17 @@ impl State {
         let outcome = self.jobs.get(&id).filter(|job| !job.state.is_final()).and_then(|job| job.outcome);
         let Some(outcome) = outcome.filter(|_| self.running_work(id).next().is_none()) else { return };
         let (job, programs) = (&self.jobs[&id], &self.config.settings.programs);
-        if job.started.is_some() && job.stage != Stage::Epilog && !programs.epilog.is_empty() {
-            return self.enter_stage(at, id, Stage::Epilog);
+        let epilogs = [(Stage::Epilog, &programs.epilog), (Stage::ControllerEpilog, &programs.controller_epilog)];
+        let next = epilogs
+            .into_iter()
+            .find(|(stage, programs)| job.stage < *stage && !programs.is_empty())
+            .map(|(stage, _)| stage);
+        if let Some(stage) = next.filter(|_| job.started.is_some()) {
+            return self.enter_stage(at, id, stage);
         }
-        if job.spec.recurrence.is_some() || (job.started.is_some() && !programs.controller_epilog.is_empty()) {
+        if job.stage == Stage::ControllerEpilog {
+            return;
+        } else if job.spec.recurrence.is_some() {
             self.touched.consequences.push_back(Consequence::AttemptEnded(job.clone().into()));
         }
         let run = job.started.map(|_| (job.spec.clone(), job.run_seconds(at)));

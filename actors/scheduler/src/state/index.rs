@@ -37,6 +37,7 @@ pub struct Index {
     /// The cluster's licenses, as if they were one more node.
     pool: NodeEntry,
     pub cpus: u64,
+    pub busy_cpus: u64,
     /// The usable nodes that have an idle CPU.
     pub open: FixedBitSet,
     /// The suspended jobs that resume when they can.
@@ -114,9 +115,16 @@ impl Ord for Class {
         }
         fn key(spec: &JobSpec) -> impl Ord {
             let standing = (spec.owner.uid, &spec.account, &spec.qos, spec.nice, spec.priority, &spec.reservation);
-            (spec.time_limit, spec.min_time, spec.deadline, standing, &spec.request, &spec.partitions, spec.component)
+            (spec.time_limit, spec.min_time, spec.deadline, standing, &spec.partitions, spec.component)
         }
-        key(ours).cmp(&key(theirs))
+        let requests = || {
+            if Arc::ptr_eq(&ours.request, &theirs.request) {
+                Ordering::Equal
+            } else {
+                ours.request.cmp(&theirs.request)
+            }
+        };
+        key(ours).cmp(&key(theirs)).then_with(requests)
     }
 }
 
@@ -279,11 +287,14 @@ impl Index {
         if share.tenure == Tenure::Private {
             node.private_jobs = if present { node.private_jobs + 1 } else { node.private_jobs - 1 };
         }
+        let before = node.room.allocated.cpus;
         if has_cpus {
             node.room.enter(share, present)
         } else {
             node.room.enter_all_but_cpus(share, present)
         }
+        let after = node.room.allocated.cpus;
+        self.busy_cpus = self.busy_cpus + after - before;
         self.review_openness(number);
     }
 
@@ -410,7 +421,9 @@ impl State {
         }
         self.index.enter_job(&job, true);
         self.touched.jobs.insert(id);
-        self.jobs.insert(id, job);
+        if let Some(place) = self.jobs.get_mut(&id) {
+            *place = job;
+        }
     }
 
     pub(super) fn review_eligibility(&self, job: &mut Job, at: Time) {

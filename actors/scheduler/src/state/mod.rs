@@ -7,6 +7,7 @@ mod habits;
 mod index;
 mod room;
 mod steps;
+mod table;
 mod tallies;
 mod usage;
 
@@ -21,7 +22,7 @@ use muster_schemas::{
     accounts::Accounts,
     config::{Config, PartitionConfig},
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
-    job::{self, Component, Exit, Job, JobSpec, JobState, Jobs, Outcome},
+    job::{Component, Exit, Job, JobSpec, JobState, Outcome},
     node::NodeStatus,
     reservation::Reservation,
     step::Step,
@@ -29,7 +30,7 @@ use muster_schemas::{
     trigger::Trigger,
 };
 pub use room::Room;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 pub use tallies::{Holder, Rule, Tally, holders, qos_of};
 pub use usage::{Payer, WALL};
 
@@ -43,8 +44,7 @@ pub struct State {
     /// What `slurm.conf` said when it was last loaded.
     pub file_config: Arc<Config>,
     pub node_status: BTreeMap<Name, NodeStatus>,
-    #[serde(serialize_with = "write_jobs", deserialize_with = "read_jobs")]
-    pub jobs: BTreeMap<JobId, Job>,
+    pub jobs: table::JobTable,
     /// Ended steps stay as long as their job, so that a repeated request finds the step it made.
     pub steps: BTreeMap<StepKey, Step>,
     pub blobs: BTreeMap<Digest, Bytes>,
@@ -97,16 +97,9 @@ pub enum Consequence {
     StepBegan(StepKey),
     /// The outcome of a component of a heterogeneous job is that of the others too.
     ComponentSettled(Component, Outcome, Exit),
-    /// An attempt has ended, and the site or a crontab has more to do about it.
+    AwaitsController(JobId),
+    /// An attempt has ended, and a crontab has more to do about it.
     AttemptEnded(Box<Job>),
-}
-
-fn write_jobs<S: Serializer>(jobs: &BTreeMap<JobId, Job>, serializer: S) -> Result<S::Ok, S::Error> {
-    job::serialize_jobs(jobs.values(), serializer)
-}
-
-fn read_jobs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<JobId, Job>, D::Error> {
-    Ok(Jobs::deserialize(deserializer)?.0.into_iter().map(|job| (job.id, job)).collect())
 }
 
 impl State {

@@ -39,9 +39,11 @@ impl State {
             })
         };
         let (step, spec, nodes) = match stage {
-            Stage::Prolog => (StepId::Prolog, of_site(&programs.prolog, programs.timeout_seconds), usize::MAX),
-            Stage::Epilog => (StepId::Epilog, of_site(&programs.epilog, programs.timeout_seconds), usize::MAX),
+            Stage::Prolog => (StepId::Prolog, of_site(&programs.prolog, programs.prolog_seconds), usize::MAX),
+            Stage::Epilog => (StepId::Epilog, of_site(&programs.epilog, programs.epilog_seconds), usize::MAX),
             Stage::Work if job.spec.batch.is_some() => (StepId::Batch, BATCH.clone(), 1),
+            Stage::ControllerEpilog => return self.touched.consequences.push_back(Consequence::AwaitsController(id)),
+            Stage::Over => return self.finish_if_done(at, id),
             Stage::Work | Stage::ControllerProlog => return,
         };
         let key = StepKey { job: id, attempt: job.attempt, step };

@@ -248,7 +248,12 @@ impl Part {
         let Some(task) = plan.tasks.iter().find(|task| task.rank == rank) else { return };
         let task = &TaskPlan {
             command: Some(errand::in_turn(&plan.epilogs).into_iter().map(Into::into).collect()),
-            environment: [&task.environment, format!("SLURM_TASK_PID={task_pid}\0").as_bytes()].concat().into(),
+            environment: [
+                &task.environment,
+                format!("SLURM_TASK_PID={task_pid}\0SLURM_SCRIPT_CONTEXT=epilog_task\0").as_bytes(),
+            ]
+            .concat()
+            .into(),
             streams: [Endpoint::Null, Endpoint::Null, Endpoint::Null],
             terminal: None,
             cpus: None,

@@ -20,8 +20,11 @@ pub fn run(program: &str, environment: &mut Vec<Cow<CStr>>) -> Result<()> {
     let variables = environment.iter().map(|entry| split(entry.to_bytes()));
     let mut command = Command::new(program);
     command.env_clear().envs(variables.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))));
-    let output =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("Could not run task_prolog [{program}]"))?;
+    let output = command
+        .env("SLURM_SCRIPT_CONTEXT", "prolog_task")
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("Could not run task_prolog [{program}]"))?;
     ensure!(output.status.success(), "TaskProlog {program} failed: {}", output.status);
     for line in output.stdout.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_start) {
         if let Some(text) = line.strip_prefix(b"print ") {

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use muster_schemas::{
     config::keys::format_series,
-    ids::{StepId, sluid},
+    ids::sluid,
     job::{Job, JobState, Mail, Occasion},
     request::{self, Chunk},
     step::{Stream, Streams},
-    text::{duration, hostlist, pattern},
+    text::{duration, hostlist},
     time::Time,
 };
 
@@ -107,9 +107,7 @@ pub fn system_comment(job: &Job) -> &str {
 }
 
 pub fn file(job: &Job, choose: fn(&Streams) -> Option<&Stream>) -> String {
-    let Some(stream) = job.spec.batch.as_ref().and_then(|batch| choose(&batch.streams)) else { return String::new() };
-    let name = pattern::expand(stream.file_name(), job.pattern_values(StepId::Batch));
-    Path::new(&job.spec.work_dir).join(name).display().to_string()
+    job.spec.batch.as_ref().and_then(|batch| choose(&batch.streams)).map(|stream| job.file(stream)).unwrap_or_default()
 }
 
 fn billed(

@@ -27,6 +27,15 @@ pub enum Notation {
     Yaml,
 }
 
+impl Notation {
+    /// Flags after a `+` only choose among forms that mean the same.
+    pub fn by(self, parser: &str) -> Result<Self> {
+        let version = parser.split('+').next().unwrap_or_default().trim_start_matches("data_parser/");
+        anyhow::ensure!(["", "latest", "v0.0.45"].contains(&version), "the only data_parser is v0.0.45");
+        Ok(self)
+    }
+}
+
 fn yaml(value: Value) -> Result<String> {
     Ok(serde_saphyr::to_string_with_options(&value, serde_saphyr::ser_options! { quote_all: true })?)
 }

@@ -15,7 +15,7 @@ use anyhow::{Result, anyhow, bail};
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, flag, hint, put},
+    options::{Command, Opt, flag, hint, optional, put},
 };
 use muster_bus::client::CallError;
 use muster_schemas::{
@@ -51,14 +51,14 @@ pub(super) struct Options {
 const TABLE: &[Opt<Options>] = &[
     flag("s,associations", "show associations too").does(|o, _| put(&mut o.with_associations, true)),
     flag("i,immediate", "commit without asking").does(|o, _| put(&mut o.immediate, true)),
-    flag("json", "print the records as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print the records as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("n,noheader", "no header").does(|o, _| put(&mut o.how.no_header, true)),
     flag("p,parsable", "columns that end with |").does(|o, _| put(&mut o.how.parsable, true)),
     flag("P,parsable2", "columns with | between them").does(|o, _| put(&mut o.how.parsable, false)),
     flag("Q,quiet", "do not list the changes").does(|o, _| put(&mut o.quiet, true)),
     flag("r,readonly", "refuse every change").does(|o, _| put(&mut o.read_only, true)),
     flag("v,verbose", "a hint, with no effect").does(hint),
-    flag("yaml", "print the records as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print the records as YAML").does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
 ];
 
 pub(super) static SACCTMGR: Command<Options> = Command::new(

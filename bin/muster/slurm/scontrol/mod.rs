@@ -13,7 +13,7 @@ use itertools::Itertools;
 use muster::{
     failure::verbatim,
     locate,
-    options::{Command, Opt, flag, hint, put, value},
+    options::{Command, Opt, flag, hint, optional, put, value},
     say, users,
 };
 use muster_schemas::{
@@ -49,11 +49,11 @@ const TABLE: &[Opt<Options>] = &[
     flag("v,verbose", "a hint, with no effect").does(hint),
     flag("d,details", "show the CPUs that a job has on each node").does(|o, _| put(&mut o.details, true)),
     flag("F,future", "future nodes too, of which there are none").does(|_, _| Ok(())),
-    flag("json", "print the records as JSON").does(|o, _| put(&mut o.notation, Notation::Json)),
+    optional("json", "parser", "print the records as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("local", "only this cluster, as always").does(|_, _| Ok(())),
     flag("o,oneliner", "print each record on one line").does(|o, _| put(&mut o.one_line, true)),
     flag("Q,quiet", "print no informational messages").does(|o, _| put(&mut o.quiet, true)),
-    flag("yaml", "print the records as YAML").does(|o, _| put(&mut o.notation, Notation::Yaml)),
+    optional("yaml", "parser", "print the records as YAML").does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
 ];
 
 pub(super) static SCONTROL: Command<Options> = Command::new(
@@ -97,7 +97,7 @@ fn obey(options: &mut Options, verb: &str, rest: &[String]) -> Result<u8> {
         Some("show") => show::run(options, rest),
         Some(verb @ ("update" | "create" | "delete")) => update::run(verb, rest),
         Some(verb @ ("listpids" | "listjobs" | "liststeps" | "pidinfo")) => processes::run(verb, rest),
-        Some("ping") => ping(),
+        Some("ping") => ping(options.notation),
         Some("version") => Ok(writeln!(std::io::stdout(), "slurm {SLURM_VERSION}").map(|()| 0)?),
         Some("hold") => act(rest, Action::Hold { by_user: false }),
         Some("uhold") => act(rest, Action::Hold { by_user: true }),
@@ -155,15 +155,19 @@ fn ping_line(host: &str, state: &str) -> String {
     format!("Slurmctld(primary) at {host} is {state}")
 }
 
-fn ping() -> Result<u8> {
+fn ping(notation: Option<Notation>) -> Result<u8> {
     let pong = locate::connect().and_then(|mut client| {
         client.patience = Duration::from_secs(3);
         Ok(client.call(&Ping {})?)
     });
-    let line = pong
-        .as_ref()
-        .map_or_else(|_| ping_line(&muster_host::machine::host_name(), "DOWN"), |pong| ping_line(&pong.host, "UP"));
-    writeln!(std::io::stdout(), "{line}")?;
+    let (host, state) =
+        pong.as_ref().map_or_else(|_| (muster_host::machine::host_name(), "DOWN"), |pong| (pong.host.clone(), "UP"));
+    if let Some(notation) = notation {
+        let record = serde_json::json!({"hostname": host, "pinged": state, "responding": pong.is_ok(), "mode": "primary", "primary": true});
+        super::json::print(notation, pong.as_ref().map_or("", |pong| &pong.cluster), "pings", [record].into_iter())?;
+    } else {
+        writeln!(std::io::stdout(), "{}", ping_line(&host, state))?;
+    }
     pong.map(|_| 0)
 }
 

@@ -223,7 +223,7 @@ pub fn completing() -> Result<u8> {
     }))
 }
 
-fn named_nodes(names: Option<&str>) -> Result<Nodes> {
+pub fn named_nodes(names: Option<&str>) -> Result<Nodes> {
     let mut cluster = locate::connect()?.call(&ListNodes::default())?;
     if let Some(names) = names {
         let by_name: std::collections::HashMap<_, _> =

@@ -92,9 +92,7 @@ fn set_job(update: &mut JobUpdate, filter: &mut Filter, key: &str, value: &str) 
     let (text, time) = (Some(value.to_owned()), || values::time(value, Lean::Future).map(Some));
     match keyword(key.trim_end_matches(['+', '-']), JOB_KEYS).context("Update of this parameter is not supported")? {
         "TimeLimit" if key.ends_with('+') || value.starts_with('+') => update.more_time = signed(1)?,
-        "TimeLimit" if key.ends_with('-') || (value.starts_with('-') && value != "-1") => {
-            update.more_time = signed(-1)?
-        }
+        "TimeLimit" if key.ends_with('-') || value.starts_with('-') => update.more_time = signed(-1)?,
         "TimeLimit" => update.time_limit = Some(duration::parse_limit(value)?),
         _ if key.ends_with(['+', '-']) => bail!("only TimeLimit can be added to"),
         "Name" | "JobName" => update.name = text,
@@ -213,11 +211,18 @@ fn update_nodes(names: &str, settings: Settings) -> Result<u8> {
         kind.is_none() || reason.is_some(),
         "You must specify a reason when DOWNING or DRAINING a node. Request denied"
     );
-    ensure!(
-        state.is_some() || (reason.is_none() && resume_after_seconds.is_none()),
-        "give State=DRAIN or State=DOWN as well"
-    );
+    ensure!(state.is_some() || resume_after_seconds.is_none(), "give State=DRAIN or State=DOWN as well");
     let nodes = hostlist::expand(names)?;
+    if let Some(reason) = reason.as_ref().filter(|_| state.is_none()) {
+        for node in super::show::named_nodes(Some(names))?.nodes {
+            let drain = node.status.drain.context("give State=DRAIN or State=DOWN as well")?;
+            send(&DrainNodes {
+                nodes: vec![node.config.name],
+                outage: Some((drain.kind, reason.clone())),
+                resume_after_seconds: None,
+            })?;
+        }
+    }
     if !described.is_empty() {
         send(&Alter(Alteration::UpdateNodes(nodes.clone(), described)))?;
     }

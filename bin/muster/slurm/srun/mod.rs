@@ -51,8 +51,11 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit_line = submit::submit_line("srun", &arguments);
     let components = read_components(arguments)?;
     let options = &components.last().context("there is no step")?.options;
-    let mut start =
-        StartStep { token: submit::new_token()?, context: context::capture(options, false)?, ..StartStep::default() };
+    let mut start = StartStep {
+        token: submit::new_token()?,
+        contexts: components.iter().map(|own| context::capture(&own.options, false)).collect::<Result<_>>()?,
+        ..StartStep::default()
+    };
     start.specs =
         components.iter().map(|own| Ok((own.offset, step_spec(own, &submit_line)?))).collect::<Result<_>>()?;
     let mut client = locate::connect()?;
@@ -73,7 +76,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         }
     }
     let job = start.job;
-    let result = run_step(&mut client, options, start);
+    let result = run_step(&mut client, &components, start);
     if result.is_err() && options.job.is_none() {
         allocation::release(&mut client, job, Exit::code(1))?;
     }
@@ -214,7 +217,8 @@ fn streams(options: &Options) -> Result<Streams> {
     })
 }
 
-fn run_step(client: &mut Client, options: &Options, mut start: StartStep) -> Result<Exit> {
+fn run_step(client: &mut Client, components: &[Component], mut start: StartStep) -> Result<Exit> {
+    let options = &components[components.len() - 1].options;
     let signals = interrupts::watch(options)?;
     options.broadcast.iter().try_for_each(|destination| broadcast(client, options, destination, &mut start))?;
     let Started { steps, defaults } = start_step(client, options, start)?;
@@ -225,8 +229,8 @@ fn run_step(client: &mut Client, options: &Options, mut start: StartStep) -> Res
         say!("srun: jobid {}: launching StepId={} with {tasks} tasks on {nodes}", step.key.job, step.key);
     }
     let job = || anyhow::Ok(client.wait(&AwaitJob { job: first.key.job, until: Until::Now })?.job.0);
-    let printer = Printer::open(options, &steps, job)?;
-    run_here(options.prolog.as_deref().or(defaults.prolog.as_deref()), first);
+    let printer = Printer::open(&components.iter().map(|own| &own.options).collect::<Vec<_>>(), &steps, job)?;
+    run_here(options.prolog.as_deref().or(defaults.prolog.as_deref()), first, "prolog_srun");
     let raw = first.spec.streams.terminal.map(|_| terminal::RawMode::enter()).transpose()?;
     input::forward(&steps, std::io::stdin());
     let conduct = follow::Conduct {
@@ -239,7 +243,7 @@ fn run_step(client: &mut Client, options: &Options, mut start: StartStep) -> Res
     };
     let exit = follow::until_ended(client, conduct, &steps, printer);
     drop(raw);
-    run_here(options.epilog.as_deref().or(defaults.epilog.as_deref()), first);
+    run_here(options.epilog.as_deref().or(defaults.epilog.as_deref()), first, "epilog_srun");
     exit
 }
 
@@ -277,13 +281,16 @@ fn control(steps: &[Step], action: Action) -> Control {
 }
 
 /// Runs a prolog or epilog with the step's command as its arguments.
-fn run_here(program: Option<&str>, step: &Step) {
+fn run_here(program: Option<&str>, step: &Step, context: &str) {
     let Some(program) = program.filter(|program| !program.eq_ignore_ascii_case("none")) else { return };
     let mut command = std::process::Command::new(program);
     command
         .args(step.spec.command.iter().map(|word| OsString::from_vec(word.to_vec())))
         .stdin(std::process::Stdio::null());
-    command.env("SLURM_JOB_ID", step.key.job.to_string()).env("SLURM_STEP_ID", step.key.step.to_string());
+    command
+        .env("SLURM_SCRIPT_CONTEXT", context)
+        .env("SLURM_JOB_ID", step.key.job.to_string())
+        .env("SLURM_STEP_ID", step.key.step.to_string());
     if let Err(problem) = command.status() {
         say!("srun: error: cannot run {program}: {problem}");
     }

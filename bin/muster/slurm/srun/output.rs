@@ -25,8 +25,8 @@ use crate::slurm::submit::Options;
 const LONGEST_LINE: usize = 1 << 20;
 
 pub struct Printer {
-    /// Standard output and standard error, or the files that stand for them.
-    sinks: [File; 2],
+    /// Standard output and standard error, or the files that stand for them, by the first rank that has them.
+    sinks: BTreeMap<u32, [File; 2]>,
     /// The width of the labels, if there are any.
     label: Option<usize>,
     by_lines: bool,
@@ -34,44 +34,52 @@ pub struct Printer {
     partial: BTreeMap<(u32, bool), Vec<u8>>,
 }
 
+fn own_streams() -> io::Result<[File; 2]> {
+    Ok([io::stdout().as_fd().try_clone_to_owned()?.into(), io::stderr().as_fd().try_clone_to_owned()?.into()])
+}
+
 impl Printer {
     /// `job` is asked for only if a file name needs it.
-    pub fn open(options: &Options, steps: &[Step], job: impl FnOnce() -> Result<Job>) -> Result<Self> {
-        let step = &steps[0];
+    /// Each step has its own options.
+    pub fn open(all: &[&Options], steps: &[Step], job: impl FnOnce() -> Result<Job>) -> Result<Self> {
         let shared = |name: &Option<String>| {
             name.clone()
                 .filter(|name| !name.eq_ignore_ascii_case("all") && super::stream(Some(name), false) == Stream::Client)
         };
-        let (output, error) = (shared(&options.output), shared(&options.error));
-        let job = output.as_ref().or(error.as_ref()).map(|_| job()).transpose()?;
-        let open = |name: &String, job: &Job| {
-            let path = Path::new(&step.spec.work_dir).join(pattern::expand(name, job.pattern_values(step.key.step)));
-            open_output(&path, step.spec.streams.append != Some(true))
-                .with_context(|| format!("Could not open the output file {}", path.display()))
-        };
-        let tasks = steps.iter().map(|step| request::task_count(&step.shares)).sum();
-        let has_terminal = step.spec.streams.terminal.is_some();
+        let job = all.iter().any(|own| shared(&own.output).or(shared(&own.error)).is_some()).then(job).transpose()?;
+        let (tasks, last) = (steps.iter().map(|step| request::task_count(&step.shares)).sum(), all[all.len() - 1]);
+        let has_terminal = steps[0].spec.streams.terminal.is_some();
         let mut printer = Self::plain(
-            (options.label && !has_terminal).then_some(tasks),
-            tasks > 1 && !options.unbuffered && !has_terminal,
+            (last.label && !has_terminal).then_some(tasks),
+            tasks > 1 && !last.unbuffered && !has_terminal,
         )?;
-        if let Some((name, job)) = output.as_ref().zip(job.as_ref()) {
-            printer.sinks[0] = open(name, job)?;
-        }
-        match error.as_ref().zip(job.as_ref()) {
-            _ if output.is_some() && (options.error.is_none() || error == output) => {
-                printer.sinks[1] = printer.sinks[0].try_clone()?
+        let (Some(job), mut opened) = (job, BTreeMap::new()) else { return Ok(printer) };
+        for (options, step) in all.iter().zip(steps) {
+            let mut open = |name: String| {
+                let path =
+                    Path::new(&step.spec.work_dir).join(pattern::expand(&name, job.pattern_values(step.key.step)));
+                if !opened.contains_key(&path) {
+                    let file = open_output(&path, step.spec.streams.append != Some(true));
+                    opened.insert(
+                        path.clone(),
+                        file.with_context(|| format!("Could not open the output file {}", path.display()))?,
+                    );
+                }
+                anyhow::Ok(opened[&path].try_clone()?)
+            };
+            let names = [shared(&options.output), shared(&options.error.clone().or(options.output.clone()))];
+            let mut sinks = own_streams()?;
+            for (sink, name) in sinks.iter_mut().zip(names) {
+                name.map(&mut open).transpose()?.into_iter().for_each(|file| *sink = file);
             }
-            Some((name, job)) => printer.sinks[1] = open(name, job)?,
-            None => {}
+            printer.sinks.insert(step.spec.world.as_ref().map_or(0, |world| world.first_rank), sinks);
         }
         Ok(printer)
     }
 
     /// To this process's own streams, with labels if the number of tasks is given.
     pub fn plain(labelled_tasks: Option<u32>, by_lines: bool) -> Result<Self> {
-        let sinks =
-            [io::stdout().as_fd().try_clone_to_owned()?.into(), io::stderr().as_fd().try_clone_to_owned()?.into()];
+        let sinks = [(0, own_streams()?)].into();
         let label = labelled_tasks.map(|tasks| tasks.saturating_sub(1).to_string().len());
         Ok(Self { sinks, label, by_lines: by_lines || label.is_some(), partial: BTreeMap::new() })
     }
@@ -79,7 +87,7 @@ impl Printer {
     pub fn print(&mut self, chunks: Vec<OutputChunk>) -> io::Result<()> {
         for OutputChunk { rank, is_error, bytes } in chunks {
             if !self.by_lines {
-                self.write(is_error, &bytes)?;
+                self.write(rank, is_error, &bytes)?;
                 continue;
             }
             let mut text = self.partial.remove(&(rank, is_error)).unwrap_or_default();
@@ -96,7 +104,7 @@ impl Printer {
     }
 
     pub fn notice(&self, text: &str) -> io::Result<()> {
-        self.write(true, text.as_bytes())
+        self.write(0, true, text.as_bytes())
     }
 
     /// Writes the last lines that had no end.
@@ -107,18 +115,21 @@ impl Printer {
     }
 
     fn write_lines(&self, rank: u32, is_error: bool, text: &[u8]) -> io::Result<()> {
-        let Some(width) = self.label else { return self.write(is_error, text) };
+        let Some(width) = self.label else { return self.write(rank, is_error, text) };
         let (label, mut labelled) = (format!("{rank:width$}: "), Vec::new());
         for line in text.split_inclusive(|byte| *byte == b'\n') {
             [label.as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"]
                 .iter()
                 .for_each(|part| labelled.extend_from_slice(part));
         }
-        self.write(is_error, &labelled)
+        self.write(rank, is_error, &labelled)
     }
 
-    fn write(&self, is_error: bool, mut bytes: &[u8]) -> io::Result<()> {
-        let mut sink = &self.sinks[usize::from(is_error)];
+    fn write(&self, rank: u32, is_error: bool, mut bytes: &[u8]) -> io::Result<()> {
+        let Some(mut sink) = self.sinks.range(..=rank).next_back().map(|(_, sinks)| &sinks[usize::from(is_error)])
+        else {
+            return Ok(());
+        };
         while !bytes.is_empty() {
             match sink.write(bytes) {
                 Ok(count) => bytes = &bytes[count..],

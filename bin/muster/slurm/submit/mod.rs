@@ -186,7 +186,7 @@ impl Options {
         let spec = JobSpec {
             name: self.name.clone().unwrap_or(default_name),
             owner: Owner { gid: self.group.unwrap_or(nix::unistd::getegid().as_raw()), ..Owner::default() },
-            request: self.resources.request(self.memory, &self.distribution),
+            request: self.resources.request(self.memory, &self.distribution).into(),
             partitions: self.resources.partitions.clone(),
             time_limit: self.time_limit,
             min_time: self.min_time,

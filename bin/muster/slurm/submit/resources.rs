@@ -43,6 +43,16 @@ pub struct ResourceOptions {
 impl ResourceOptions {
     /// Settles counts that are at odds as Slurm does, with its warnings.
     pub(super) fn reconcile(&mut self, command: &str, quiet: bool) -> Result<()> {
+        let Shape { sockets, cores_per_socket, threads_per_core, .. } = self.shape;
+        if let Some(nodes) =
+            self.nodes.filter(|_| self.tasks.or(self.tasks_per_node).is_none() && sockets.max(cores_per_socket) > 0)
+        {
+            self.tasks = Some(
+                [sockets, cores_per_socket, threads_per_core]
+                    .into_iter()
+                    .fold(nodes.min, |all, each| all.saturating_mul(each.max(1))),
+            );
+        }
         let Some(tasks) = self.tasks else { return Ok(()) };
         if let Some(range) = self.nodes.as_mut() {
             if range.min > tasks && !quiet {
