@@ -158,6 +158,7 @@ pub struct Command<T: 'static> {
     /// Slurm's options that Muster cannot honour, with spaces between them.
     pub unsupported: &'static str,
     pub usage_code: u8,
+    pub is_of_pbs: bool,
 }
 
 fn is_off(value: &str) -> bool {
@@ -174,7 +175,11 @@ impl<T> Command<T> {
         table: &'static [Opt<T>],
         unsupported: &'static str,
     ) -> Self {
-        Self { name, operands, runs_program: false, prefix: "", table, unsupported, usage_code: 1 }
+        Self { name, operands, runs_program: false, prefix: "", table, unsupported, usage_code: 1, is_of_pbs: false }
+    }
+
+    pub const fn of_pbs(self) -> Self {
+        Self { is_of_pbs: true, usage_code: 2, ..self }
     }
 
     fn rows(&self) -> impl Iterator<Item = &'static Opt<T>> + Clone {
@@ -277,7 +282,13 @@ impl<T> Command<T> {
         for (name, text) in [
             ("help", Self::help as fn(&Self) -> String),
             ("usage", Self::usage),
-            ("version", |_| format!("slurm {SLURM_VERSION}\n")),
+            ("version", |own| {
+                if own.is_of_pbs {
+                    format!("pbs_version = {}\n", muster_schemas::pbs::VERSION)
+                } else {
+                    format!("slurm {SLURM_VERSION}\n")
+                }
+            }),
         ] {
             if matches.get_flag(name) {
                 std::io::stdout().write_all(text(self).as_bytes())?;
@@ -311,7 +322,11 @@ impl<T> Command<T> {
             .disable_help_flag(true)
             .infer_long_args(true)
             .args(self.rows().filter(|row| is_wanted(row)).map(|row| row.to_clap()))
-            .args([switch("help", (!has_h).then_some('h')), switch("usage", None), switch("version", Some('V'))])
+            .args([
+                switch("help", (!has_h).then_some('h')),
+                switch("usage", None),
+                switch("version", (!self.is_of_pbs).then_some('V')),
+            ])
             .arg(operands.value_parser(clap::builder::OsStringValueParser::new()))
     }
 

@@ -138,9 +138,15 @@ impl JobRecord {
                 Some(uid) => format!("The user with uid {uid} cancelled it."),
                 None => "It was removed, because its dependency could no longer be met.".into(),
             },
-            JobState::Timeout => {
-                format!("It reached its time limit of {limit}, or its account or QOS ran out of minutes.")
+            JobState::Timeout
+                if self
+                    .time_limit
+                    .and_then(TimeLimit::seconds)
+                    .is_some_and(|limit| self.run.elapsed_seconds(Time::now()) + 1 >= limit) =>
+            {
+                format!("It reached its time limit of {limit}.")
             }
+            JobState::Timeout => "Its reservation ended, or its account or QOS ran out of minutes.".into(),
             JobState::OutOfMemory => format!("It used more than its {memory_mb}M of memory, and was killed."),
             JobState::NodeFail => format!("One of its nodes, {node_list}, failed or was set down."),
             JobState::Preempted => "A more urgent job needed its resources.".into(),

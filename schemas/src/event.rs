@@ -92,6 +92,11 @@ pub enum Change {
         priority: u32,
         billing: u64,
     },
+    /// Only for the record: what becomes of the job is another event.
+    JobDisplaced {
+        job: JobId,
+        by: JobId,
+    },
     /// `PrologSlurmctld` has succeeded, or `EpilogSlurmctld` has ended.
     ControllerProgramEnded {
         job: JobId,

@@ -17,6 +17,7 @@ pub mod limits;
 pub mod local;
 pub mod node;
 pub mod orders;
+pub mod pbs;
 pub mod quota;
 pub mod request;
 pub mod reservation;

@@ -56,8 +56,8 @@ pub struct Brief {
     pub node_index: u32,
     pub cpus_per_task: u32,
     pub memory_limit_bytes: Option<u64>,
-    /// The name of a batch step's script in the spool.
-    pub script: Option<String>,
+    /// The names of its script and node file in the spool.
+    pub spooled: Vec<String>,
 }
 
 /// Where a task and its descendants can be measured.

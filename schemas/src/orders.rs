@@ -62,7 +62,7 @@ pub struct Launch {
     /// An encoded [`crate::step::Context`].
     pub context: Bytes,
     pub cluster: String,
-    /// The configured size of each of the step's nodes.
+    /// The configured size of each of the step's nodes; zero for a job that is on nodes which another serves.
     pub node_cpus: Vec<u32>,
     pub sampling: Sampling,
     /// Tasks that use more memory than they were given are killed.

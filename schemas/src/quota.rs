@@ -193,6 +193,15 @@ impl Resources {
         }
     }
 
+    pub fn set(&mut self, name: &Name, amount: u64) {
+        match &**name {
+            "cpu" => self.cpus = amount,
+            "mem" => self.memory_mb = amount,
+            _ if amount == 0 => _ = self.named.remove(name),
+            _ => _ = self.named.insert(name.clone(), amount),
+        }
+    }
+
     pub fn by_name(&self) -> impl Iterator<Item = (&str, u64)> {
         [("cpu", self.cpus), ("mem", self.memory_mb)]
             .into_iter()

@@ -24,6 +24,9 @@ pub struct Request {
     pub exclusive: bool,
     /// The job gets all the memory of its nodes.
     pub all_memory: bool,
+    /// If it names no memory, it is charged none.
+    pub memory_is_optional: bool,
+    pub arrangement: Arrangement,
     /// The copies are dealt evenly to the nodes, instead of filling the first.
     pub spread: bool,
     /// Of a range of nodes it takes as few as will do, instead of as many as can be had.
@@ -41,6 +44,15 @@ pub struct Request {
     pub licenses: Resources,
     /// The most leaf switches that it wants, and how many seconds it will wait for so few.
     pub switches: Option<(u32, Option<u32>)>,
+}
+
+/// Of the copies of all its chunks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Arrangement {
+    #[default]
+    Free,
+    Together,
+    Apart,
 }
 
 /// Copies of one bundle of resources, each within one node. In Slurm's words a copy is a task.
@@ -61,6 +73,8 @@ pub struct Chunk {
     /// The one node that will do.
     pub host: Option<Name>,
     pub shape: Shape,
+    /// See [`NodeConfig::has`].
+    pub labels: Vec<Name>,
 }
 
 /// What a chunk demands of each node as it is built. Zero demands nothing.
@@ -119,6 +133,7 @@ impl Chunk {
         self.host.as_ref().is_none_or(|host| *host == node.name)
             && (node.tmp_mb >= tmp_mb && node.sockets >= sockets && node.cores_per_socket >= cores_per_socket)
             && node.threads_per_core >= threads_per_core
+            && self.labels.iter().all(|label| node.has(label))
     }
 }
 
@@ -154,6 +169,11 @@ impl Request {
         self.chunks.iter().map(Chunk::min_copies).fold(0, u32::saturating_add)
     }
 
+    /// The least, with its licenses.
+    pub fn totals(&self) -> Resources {
+        [&self.minimum(), &self.licenses].into_iter().sum()
+    }
+
     pub fn exclusiveness(&self) -> &'static str {
         match self {
             Self { exclusive: true, .. } => "NODE",
@@ -185,9 +205,19 @@ pub struct Share {
     /// If it leaves threads idle: how many of each core's it uses, and how many there are.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub threads: Option<(u16, u16)>,
+    /// The node whose daemon serves this one, if that is another.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub served_by: Option<Name>,
+    /// Where there are several chunks, how many of the tasks are of each.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub by_chunk: Vec<u32>,
 }
 
 impl Share {
+    pub fn host(&self) -> &Name {
+        self.served_by.as_ref().unwrap_or(&self.node)
+    }
+
     /// Without the threads that it leaves idle.
     pub fn usable(&self) -> Self {
         let Some((used, all)) = self.threads else { return self.clone() };

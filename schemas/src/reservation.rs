@@ -109,13 +109,17 @@ impl Reservation {
         })
     }
 
-    pub fn admits(&self, spec: &JobSpec, groups: &[Name]) -> bool {
-        let passes = |list: &[Name], name: &str| {
-            let is_named = |mark: &str| list.iter().any(|item| item.strip_prefix(mark) == Some(name));
+    /// An account's reservation is that of the accounts beneath it too.
+    pub fn admits(&self, spec: &JobSpec, groups: &[Name], accounts: &crate::accounts::Accounts) -> bool {
+        let passes = |list: &[Name], names: &[&str]| {
+            let is_named =
+                |mark: &str| list.iter().filter_map(|item| item.strip_prefix(mark)).any(|item| names.contains(&item));
             !is_named("-") && (is_named("") || list.iter().all(|item| item.starts_with('-')))
         };
-        passes(&self.users, &spec.owner.user)
-            && passes(&self.accounts, &spec.account)
+        let lineage: Vec<&str> =
+            accounts.lineage(&spec.account).map(|(name, _)| &**name).chain([&*spec.account]).collect();
+        passes(&self.users, &[&spec.owner.user])
+            && passes(&self.accounts, &lineage)
             && (self.groups.is_empty() || self.groups.iter().any(|group| groups.contains(group)))
     }
 }

@@ -9,6 +9,7 @@ mod identity;
 mod jobs;
 mod mistakes;
 mod options;
+mod pbs;
 mod placement;
 mod profiles;
 mod recovery;

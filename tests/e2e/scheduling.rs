@@ -90,7 +90,7 @@ fn a_victim_has_its_grace_time_and_is_then_requeued_or_ended() {
     let cluster = with_tiers("REQUEUE", "GraceTime=1");
     cluster.ok("sbatch -n4 --wrap 'touch one; sleep 300'; sbatch -n4 --no-requeue --wrap 'touch two; sleep 300'");
     cluster.await_output("ls one two", "one\ntwo");
-    cluster.ok("sbatch -phigh -n8 -W --wrap true");
+    cluster.ok("sbatch --test-only -phigh -n8 --wrap true 2>&1 | grep $(date +%F); sbatch -phigh -n8 -W --wrap true");
     assert_eq!(cluster.sacct("2", "State").lines().next(), Some("PREEMPTED"));
     cluster.await_output("squeue -hj1 -O restartcnt", "1");
 }
@@ -122,4 +122,29 @@ fn a_trace_is_replayed_with_its_waits() {
     assert!(printed.contains("jobs: 3\nskipped: 1\n") && printed.contains("mean bounded slowdown: 2.07"), "{printed}");
     assert_eq!(cluster.ok("grep -v ';' result.swf | cut -d' ' -f1,3"), "1 0\n2 160\n3 0");
     cluster.fails("echo 1 2 3 >>trace.swf; muster simulate trace.swf", "line 7: a job has 18 fields, not 3");
+}
+
+#[test]
+fn a_reservation_ends_its_running_jobs_and_keeps_the_others() {
+    let cluster = Cluster::start();
+    cluster
+        .ok("scontrol create reservation ReservationName=r StartTime=now Duration=60 Users=root NodeCnt=1 Flags=DAILY
+                scontrol update nodename=n1 state=down reason=test");
+    cluster.fails("sbatch --reservation=r -N2 --wrap true", "only 1 nodes");
+    cluster.ok(&format!("sbatch -a 1-3 --reservation=r -n4 -t 600 {SLEEP}"));
+    assert_eq!(cluster.ok("squeue -h -tR -o '%N %l'"), "n2 10:00:00");
+    cluster.ok("scontrol update reservation=r endtime=now+2");
+    cluster.await_output("sacct -nPX -o JobId,State | sort", "1_1|TIMEOUT\n1_[2-3]|PENDING");
+}
+
+#[test]
+fn a_job_that_cannot_be_laid_out_within_its_limits_holds_up_nobody() {
+    let cluster = Cluster::with("--set AccountingStorageEnforce=limits");
+    cluster.ok("sacctmgr -i add qos one MaxTRESPerJob=node=1; sacctmgr -i add qos few GrpTRES=cpu=4; sacctmgr -i add user $(id -un) account=root || true");
+    cluster.ok(&format!("sbatch -q one -n6 -t1 {SLEEP}; sbatch -q few -n3 : -n3 {SLEEP}; sbatch -n8 -t60 {SLEEP}"));
+    assert_eq!(
+        cluster.ok(STATES),
+        "1 PD QOSMaxNodePerJobLimit\n2+0 PD QOSGrpCpuLimit\n2+1 PD QOSGrpCpuLimit\n4 R None"
+    );
+    cluster.fails("sacctmgr -i modify qos few set GrpTRES=license/typo=3", "no TRES known");
 }

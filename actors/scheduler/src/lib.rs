@@ -6,6 +6,7 @@
 mod actor;
 pub mod core;
 pub mod policy;
+pub mod scenarios;
 pub mod simulator;
 mod snapshot;
 pub mod state;

@@ -90,7 +90,7 @@ pub struct Wiring {
 /// The keeper has the rest: this can be lost at any moment.
 struct Part {
     owner: Uid,
-    script: Option<String>,
+    spooled: Vec<String>,
     reader: Option<(u64, Responder)>,
     writer: Option<(u64, Responder)>,
     /// The token of the last input from another than its client.
@@ -165,8 +165,8 @@ impl Steps {
         let _ = self.to_profiler.unbounded_send(message);
     }
 
-    fn track(&mut self, key: StepKey, owner: Uid, script: Option<String>) {
-        self.parts.entry(key).or_insert(Part { owner, script, reader: None, writer: None, interjected: None });
+    fn track(&mut self, key: StepKey, owner: Uid, spooled: Vec<String>) {
+        self.parts.entry(key).or_insert(Part { owner, spooled, reader: None, writer: None, interjected: None });
         if key.step.is_users() && key.step.has_client() {
             self.echoes.entry(key).or_insert((owner, Echo::default()));
         }
@@ -218,6 +218,7 @@ impl Steps {
         let subject = if key.step == StepId::Batch { format!("JOB {}", key.job) } else { format!("STEP {key}") };
         let cause = match stop.outcome.state {
             JobState::Timeout => "TO TIME LIMIT",
+            JobState::Preempted => "TO PREEMPTION",
             JobState::NodeFail => "TO NODE FAILURE",
             JobState::Requeued => "TO JOB REQUEUE",
             _ if stop.at_once => "to SIGNAL Killed",
@@ -234,7 +235,7 @@ impl StreamHandler<Order> for Steps {
             Order::Launch(launch) => {
                 let (key, owner) = (launch.step.key, launch.job.0.uid());
                 let plan = self.preparer.prepare(*launch);
-                self.track(key, owner, plan.as_ref().ok().and_then(|plan| plan.brief.script.clone()));
+                self.track(key, owner, plan.as_ref().map(|plan| plan.brief.spooled.clone()).unwrap_or_default());
                 plan.map(Box::new).map_or_else(
                     |problem| {
                         info_span!("job", id = %key.job).in_scope(|| warn!("cannot launch {key}: {problem:#}"));
@@ -306,19 +307,18 @@ impl StreamHandler<FromKeeper> for Steps {
         match news {
             FromKeeper::Hello(..) => {}
             FromKeeper::Started(watch) => {
-                self.track(watch.key, watch.brief.owner.uid, watch.brief.script.clone());
+                self.track(watch.key, watch.brief.owner.uid, watch.brief.spooled.clone());
                 let _ = self.to_node.unbounded_send(ToNode::Running(watch.key));
                 self.tell_profiler(ToProfiler::Watch(watch));
             }
-            FromKeeper::Draining(key, owner) => self.track(key, owner, None),
+            FromKeeper::Draining(key, owner) => self.track(key, owner, Vec::new()),
             FromKeeper::Adopted => {
                 self.tell_profiler(ToProfiler::Adopted);
                 context.run_interval(SWEEP_INTERVAL, |steps, _| {
                     steps.echoes.retain(|_, (_, echo)| echo.gone.is_none_or(|since| since.elapsed() < SWEEP_INTERVAL));
-                    steps
-                        .preparer
-                        .scripts
-                        .remove_all_but(&steps.parts.values().filter_map(|part| part.script.as_deref()).collect());
+                    steps.preparer.scripts.remove_all_but(
+                        &steps.parts.values().flat_map(|part| &part.spooled).map(String::as_str).collect(),
+                    );
                 });
             }
             FromKeeper::Ended(key, remains) => self.tell_profiler(ToProfiler::Finish(key, remains)),

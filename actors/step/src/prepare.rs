@@ -15,10 +15,11 @@ use muster_schemas::{
     codec,
     directory::ClusterDir,
     environment::{Variables, describes_a_job},
-    ids::{Name, StepId, Uid},
+    ids::{Digest, Name, StepId, Uid},
     job::{Job, Owner},
     local::Brief,
     orders::Launch,
+    pbs,
     step::{Context, Stream, Streams},
     text::{pattern, size::MIB},
 };
@@ -44,7 +45,7 @@ pub struct Preparer {
 
 impl Preparer {
     pub fn prepare(&mut self, launch: Launch) -> Result<PartPlan> {
-        let (job, step) = (&launch.job.0, &launch.step);
+        let (job, step, mut spooled) = (&*launch.job.0.on_hosts(), &launch.step, Vec::new());
         let index = step
             .shares
             .iter()
@@ -64,6 +65,18 @@ impl Preparer {
                 let context: Context = codec::decode(&launch.context).context("cannot read the job's environment")?;
                 let mut variables = Variables::of_job(job, &launch.components.0, &launch.cluster, &self.dir);
                 variables.add_step(job, step, index, &ranks);
+                if job.spec.pbs.is_some() {
+                    pbs::variables(&launch.job.0, &launch.cluster)
+                        .into_iter()
+                        .for_each(|(name, value)| variables.set(name, value));
+                    let hosts = pbs::node_file(&launch.job.0);
+                    let name = spooled.push_mut(Scripts::name(&job.spec.owner, Digest::of(hosts.as_bytes())));
+                    let path = self
+                        .scripts
+                        .provide(name, &job.spec.owner, hosts.as_bytes())
+                        .context("cannot write the node file")?;
+                    variables.set("PBS_NODEFILE", path.display());
+                }
                 context.umask.into_iter().for_each(|mask| variables.set("SLURM_UMASK", format_args!("{mask:04o}")));
                 (context, variables, &job.spec.owner)
             }
@@ -72,10 +85,9 @@ impl Preparer {
             context.limits_are_chosen || launch.propagated.as_ref().is_none_or(|some| some.contains(limit))
         };
 
-        let mut script = None;
         let (command, work_dir, streams) = match job.spec.batch.as_ref().zip(launch.script) {
             Some((batch, text)) => {
-                let name = script.insert(Scripts::name(owner, batch.script));
+                let name = spooled.push_mut(Scripts::name(owner, batch.script));
                 let path = self.scripts.provide(name, owner, &text).context("cannot write the script to the spool")?;
                 let command =
                     [path.into_os_string().into_vec().into()].into_iter().chain(batch.arguments.iter().cloned());
@@ -102,10 +114,18 @@ impl Preparer {
                 command.is_some() || step.spec.programs.is_empty(),
                 "No executable program specified for task {rank}"
             );
+            let numbers = job.spec.pbs.as_ref().map(|_| {
+                format!("PBS_NODENUM={rank}\0PBS_TASKNUM={}\0", rank + 1 + u32::from(step.key.step != StepId::Batch))
+            });
             tasks.push(TaskPlan {
                 rank,
                 command,
-                environment: format!("SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0{}", bound.variables).into(),
+                environment: format!(
+                    "SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0{}{}",
+                    bound.variables,
+                    numbers.unwrap_or_default()
+                )
+                .into(),
                 streams: files.endpoints(rank),
                 terminal: streams.terminal.filter(|_| rank == 0),
                 cpus: bound.cpus,
@@ -129,7 +149,7 @@ impl Preparer {
                 node_index: index as u32,
                 cpus_per_task: step.cpus_per_task(),
                 memory_limit_bytes: step_memory_bytes.or(job_memory_bytes),
-                script,
+                spooled,
             },
             command,
             environment: environment(&context.environment, &variables),
@@ -139,6 +159,7 @@ impl Preparer {
             prologs: [&launch.task_prolog, &step.spec.task_prolog].into_iter().flatten().cloned().collect(),
             epilogs: [&step.spec.task_epilog, &launch.task_epilog].into_iter().flatten().cloned().collect(),
             job_memory_bytes,
+            is_expendable: launch.limit_memory && job_memory_bytes.is_none(),
             step_memory_bytes,
             cpus: own_cpus.map(set_of),
             groups: self.groups_of(owner),
@@ -173,7 +194,11 @@ fn environment(inherited: &[u8], variables: &Variables) -> Bytes {
     for entry in inherited.split(|byte| *byte == 0).filter(|entry| !entry.is_empty()) {
         let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
         has_tmpdir |= name == b"TMPDIR";
-        if !describes_a_job(name) && variables.0.iter().all(|(ours, _)| ours.as_bytes() != name) {
+        if !describes_a_job(name)
+            && name != b"PBS_NODENUM"
+            && name != b"PBS_TASKNUM"
+            && variables.0.iter().all(|(ours, _)| ours.as_bytes() != name)
+        {
             all.extend_from_slice(entry);
             all.push(0);
         }

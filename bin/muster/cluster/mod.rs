@@ -56,7 +56,7 @@ enum Verb {
     Why { job: muster_schemas::ids::Selector },
     /// Replay a log of jobs through the scheduler in virtual time, and print waits, slowdown and utilisation
     Simulate(simulate::Simulation),
-    /// List the names under which this program is a Slurm command
+    /// List the names under which this program is a Slurm or PBS command
     Commands,
 }
 
@@ -88,7 +88,7 @@ pub fn run() -> Result<u8> {
         }
         Verb::Why { job } => why::run(job)?,
         Verb::Simulate(simulation) => simulate::run(simulation)?,
-        Verb::Commands => crate::slurm::COMMANDS.iter().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
+        Verb::Commands => crate::commands().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
     }
     Ok(0)
 }

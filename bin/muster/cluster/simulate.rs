@@ -25,7 +25,7 @@ pub struct Simulation {
     /// A log in the Standard Workload Format
     trace: PathBuf,
     /// Change a key of a new cluster's slurm.conf
-    #[arg(long, value_name = "KEY=VALUE")]
+    #[arg(long, value_name = "KEY=VALUE", num_args = 1..)]
     set: Vec<String>,
     /// Write the jobs that ran here, each with its simulated wait in field 3
     #[arg(long, value_name = "RESULT.swf")]
@@ -56,6 +56,7 @@ fn arrival(line: &str) -> Result<Arrival> {
     let first_positive =
         |places: &[usize]| places.iter().map(|place| numbers[place - 1]).find(|value| *value > 0).unwrap_or(0) as u64;
     let limit_seconds = first_positive(&[9, 4]).min(limits::TIME_LIMIT_SECONDS);
+    ensure!(first_positive(&[4]) <= limits::TIME_LIMIT_SECONDS, "the run time is more than 100 years");
     ensure!(numbers[1] >= 0, "the time of submission is negative");
     Ok(Arrival {
         submitted: numbers[1],
@@ -96,6 +97,7 @@ fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than {} GiB", MAX_BYTES >> 30);
+    ensure!(!bytes.contains(&0), "it is not text: if it is compressed, unpack it first");
     Ok(saved_text(&bytes))
 }
 
@@ -136,7 +138,7 @@ pub fn run(Simulation { trace: path, set, out }: Simulation) -> Result<()> {
     }
     let sum = |of: fn(&Arrival, u64) -> f64| ran.iter().map(|(job, _, wait)| of(job, *wait)).sum::<f64>();
     let waits = ran.iter().map(|(.., wait)| *wait).sorted().collect_vec();
-    let (count, rank) = (ran.len(), |percent: usize| waits[(waits.len() - 1) * percent / 100]);
+    let (count, rank) = (ran.len(), |percent: usize| waits[(waits.len() * percent).div_ceil(100) - 1]);
     let slowdown = sum(|job, wait| {
         ((wait + job.run_seconds) as f64 / job.run_seconds.max(SLOWDOWN_BOUND_SECONDS) as f64).max(1.0)
     });

@@ -94,7 +94,7 @@ fn write_config(dir: &ClusterDir, text: &[u8]) -> Result<()> {
 }
 
 fn link_commands(dir: &ClusterDir) -> Result<()> {
-    let (client, slurm) = (std::env::current_exe()?, crate::slurm::COMMANDS.iter().map(|(name, _)| *name));
+    let (client, slurm) = (std::env::current_exe()?, crate::commands().map(|(name, _)| *name));
     let links =
         slurm.chain(["muster"]).map(|name| (name, client.clone())).chain([("sh5util", roles::sibling("sh5util")?)]);
     for (name, target) in links {

@@ -57,7 +57,7 @@ sattach::SATTACH.describe(), sbcast::SBCAST.describe(), scrontab::SCRONTAB.descr
         list("Hints with no effect", HINTS.split(' ')),
         list("Hints in SchedulerParameters", TUNING_HINTS.split(' ')),
     ];
-    sections.join("\n")
+    sections.into_iter().chain(crate::pbs::describe()).join("\n")
 }
 
 #[test]

@@ -16,21 +16,21 @@ mod scrontab;
 mod sdiag;
 mod seff;
 mod sieves;
-mod signals;
+pub mod signals;
 mod sinfo;
 mod sprio;
-mod squeue;
-mod srun;
+pub mod squeue;
+pub mod srun;
 mod sshare;
 mod sstat;
 mod strigger;
-mod submit;
-mod values;
+pub mod submit;
+pub mod values;
 
 use std::ffi::OsString;
 
 /// Takes the arguments and returns the exit code.
-type Run = fn(Vec<OsString>) -> anyhow::Result<u8>;
+pub type Run = fn(Vec<OsString>) -> anyhow::Result<u8>;
 
 pub const COMMANDS: &[(&str, Run)] = &[
     ("sacct", sacct::run),

@@ -112,7 +112,7 @@ fn read_directives(script: &[u8], ignore_pbs: bool) -> Result<Vec<Given<Options>
         && std::env::var_os("SBATCH_IGNORE_PBS").is_none()
         && !givens.iter().any(|given| given.has("ignore-pbs"));
     if let Some(line) = directives.pbs_line.filter(|_| is_wanted) {
-        say!("sbatch: warning: line {line} of the script: #PBS lines are not supported, and are ignored");
+        say!("sbatch: warning: line {line} of the script: #PBS lines are ignored; qsub reads them");
     }
     Ok(givens)
 }

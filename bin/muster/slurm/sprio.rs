@@ -119,7 +119,7 @@ pub(super) static FIELDS: &[Field<Row>] = &[
     field("NormalizedTRES", 't', "TRES", |r, _| r.tres(false)),
     field("TRES", 'T', "TRES", |r, _| r.tres(true)),
     field("User", 'u', "USER", |r, _| r.of_job(|j| j.spec.owner.user.to_string())),
-    field("Urgency", 'U', "URGENCY", |r, _| r.job.as_ref().map_or("1".into(), |(_, factors)| format!("{:.0}", factors.urgency))),
+    field("Urgency", 'U', "URGENCY", |r, _| r.job.as_ref().map_or("1".into(), |(_, factors)| (factors.urgency as u64).to_string())),
     field("NormalizedPriority", 'y', "PRIORITY", |r, _| r.of_job(|j| format!("{:.14}", f64::from(j.priority) / f64::from(u32::MAX)))),
     field("Priority", 'Y', "PRIORITY", |r, _| r.of_job(|j| j.priority.to_string())),
 ];

@@ -230,7 +230,7 @@ fn by_partition(job: Job) -> Vec<Job> {
     job.spec.partitions.iter().map(|name| Job { partition: Some(name.clone()), ..job.clone() }).collect()
 }
 
-fn unfold(job: Job) -> Vec<Job> {
+pub fn unfold(job: Job) -> Vec<Job> {
     let Some(ArrayPart { array, tasks, .. }) = &job.array else { return vec![job] };
     let one = |task| ArrayPart { array: *array, tasks: IndexSet::one(task), is_folded: false };
     tasks.iter().map(|task| Job { array: Some(one(task)), ..job.clone() }).collect()

@@ -31,6 +31,12 @@ pub enum Refusal {
     Policy { reason: String, limit: String },
     #[error("Requested reservation is invalid: {0}")]
     Reservation(String),
+    #[error("Unknown resource Resource_List.{0}")]
+    UnknownResource(String),
+    #[error("Illegal attribute or resource value: {0}")]
+    ResourceValue(String),
+    #[error("Job violates queue and/or server resource limits: {0}")]
+    PastMaximum(String),
     #[error("Access denied to requested reservation")]
     ReservationDenied,
     #[error("Requested nodes are busy: {0}")]

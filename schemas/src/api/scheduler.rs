@@ -82,6 +82,7 @@ pub struct Submit {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Submitted {
     pub job: JobId,
+    pub cluster: String,
     /// Why it can never start as the cluster stands, or why its mail will not be sent.
     pub warnings: Vec<String>,
     /// The answer to a test.
@@ -207,6 +208,8 @@ pub enum Action {
         hold: Option<Hold>,
     },
     Suspend,
+    /// The same, and it gives back everything until it is told to resume and fits again.
+    Yield,
     Resume,
     /// Writes this to the job's standard error.
     Notify(String),
@@ -241,6 +244,9 @@ pub struct JobUpdate {
     /// A running job can only give nodes back.
     pub nodes: Option<NodeRange>,
     pub kept_nodes: Option<Vec<Name>>,
+    /// For a job that has a [`crate::pbs::Description`].
+    pub resources: crate::config::ResourceList,
+    pub pbs_priority: Option<i32>,
     pub while_pending: PendingUpdate,
 }
 

@@ -3,7 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Config, NodeConfig, PartitionConfig, entities};
-use crate::ids::Name;
+use crate::{
+    ids::{Digest, Name},
+    limits,
+    subjects::is_valid_name,
+};
+use itertools::Itertools;
 
 /// The words are `slurm.conf`'s.
 #[derive(Debug, Serialize, Deserialize)]
@@ -12,6 +17,8 @@ pub enum Alteration {
     UpdatePartition(Name, Vec<(String, String)>),
     DeletePartition(Name),
     UpdateNodes(Vec<Name>, Vec<(String, String)>),
+    /// All but the settings. It is refused as busy unless the configuration still has that [`Config::digest`].
+    Replace(Digest, Box<Config>),
 }
 
 /// Each of these fields takes the file's value if the file has changed it.
@@ -28,6 +35,10 @@ impl Config {
         let mut config = self.clone();
         let existing = |name: &Name| self.partition(name).ok_or_else(|| format!("there is no partition {name}"));
         match alteration {
+            Alteration::Replace(_, new) => {
+                config = Self { settings: config.settings, ..Self::clone(new) };
+                config.check_replacing(self)?;
+            }
             Alteration::CreatePartition(name, _) if existing(name).is_ok() => {
                 return Err(format!("the partition {name} exists"));
             }
@@ -55,6 +66,56 @@ impl Config {
         Ok(config)
     }
 
+    pub fn digest(&self) -> Digest {
+        Digest::of(&crate::codec::encode(&(&self.nodes, &self.partitions, &self.site)))
+    }
+
+    fn check_replacing(&self, old: &Self) -> Result<(), String> {
+        let hosts = |config: &Self| {
+            config
+                .nodes
+                .iter()
+                .filter(|node| node.host.is_none())
+                .map(|node| node.name.clone())
+                .collect::<std::collections::HashSet<_>>()
+        };
+        let (own_hosts, names) =
+            (hosts(self), self.nodes.iter().map(|node| &node.name).collect::<std::collections::HashSet<_>>());
+        let is_plain = |name: &Name| is_valid_name(&name.replace(['[', ']'], "_"));
+        let is_sound = |node: &&NodeConfig| {
+            is_plain(&node.name)
+                && own_hosts.contains(node.host())
+                && node.resources.cpus <= limits::NODE_CPUS.into()
+                && node.resources.amounts().all(|amount| amount <= limits::AMOUNT)
+        };
+        let is_whole = |partition: &&PartitionConfig| {
+            is_valid_name(&partition.name) && partition.nodes.iter().all(|name| names.contains(name))
+        };
+        Err(
+            match (
+                self.nodes.iter().find(|node| !is_sound(node)),
+                self.partitions.iter().find(|partition| !is_whole(partition)),
+            ) {
+                _ if own_hosts != hosts(old) => "nodes that have a daemon come and go by slurm.conf".into(),
+                _ if names.len() < self.nodes.len()
+                    || !self.partitions.iter().map(|partition| &partition.name).all_unique() =>
+                {
+                    "a name is there twice".into()
+                }
+                _ if self.site.counted.cpus + self.site.counted.memory_mb > 0 => {
+                    "CPUs and memory belong to nodes".into()
+                }
+                (Some(node), _) => {
+                    format!("the node {} has an odd name, no host, or more than {} CPUs", node.name, limits::NODE_CPUS)
+                }
+                (_, Some(partition)) => {
+                    format!("the name \"{}\" must be up to 64 letters, digits, '-', '_' or '.'", partition.name)
+                }
+                _ => return Ok(()),
+            },
+        )
+    }
+
     /// Only one partition is the default: the last to be made so.
     pub(super) fn put_partition(&mut self, partition: PartitionConfig) {
         self.partitions.iter_mut().for_each(|other| other.is_default &= !partition.is_default);
@@ -73,14 +134,21 @@ impl Config {
         let node = |new: &NodeConfig| {
             let Some((ours, old)) = our_nodes.get(&new.name).zip(old_nodes.get(&new.name)) else { return new.clone() };
             let mut node = new.clone();
-            take_edits!(node, old, ours; labels, weight, comment, extra);
-            take_edits!(node, old, new; labels, weight, comment, extra);
+            take_edits!(node, old, ours; resources, labels, weight, comment, extra);
+            take_edits!(node, old, new; resources, labels, weight, comment, extra);
             node
         };
+        let served = self.nodes.iter().filter(|node| {
+            node.host.as_ref().is_some_and(|host| new_nodes.contains_key(host)) && !new_nodes.contains_key(&node.name)
+        });
         let mut partitions = self.partitions.clone();
         partitions.retain(|ours| old.partition(&ours.name).is_none() || new.partition(&ours.name).is_some());
-        let mut config =
-            Self { settings: new.settings.clone(), nodes: new.nodes.iter().map(node).collect(), partitions };
+        let mut config = Self {
+            settings: new.settings.clone(),
+            nodes: new.nodes.iter().map(node).chain(served.cloned()).collect(),
+            partitions,
+            site: self.site.clone(),
+        };
         for new in new.partitions.iter().filter(|new| old.partition(&new.name) != Some(new)) {
             let Some((ours, old)) = config.partition(&new.name).zip(old.partition(&new.name)) else {
                 config.put_partition(new.clone());
@@ -92,7 +160,8 @@ impl Config {
             take_edits!(partition.policy, old.policy, new.policy; tier, job_factor, qos, billing, least_loaded, needs_reservation, preempt_mode, grace_seconds);
             config.put_partition(partition);
         }
-        config.partitions.iter_mut().for_each(|partition| partition.nodes.retain(|name| new_nodes.contains_key(name)));
+        let known: std::collections::HashSet<&Name> = config.nodes.iter().map(|node| &node.name).collect();
+        config.partitions.iter_mut().for_each(|partition| partition.nodes.retain(|name| known.contains(name)));
         config
     }
 }

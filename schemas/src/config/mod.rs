@@ -5,6 +5,7 @@ mod entities;
 pub mod keys;
 mod parse;
 mod scheduling;
+mod site;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,6 +18,7 @@ pub use scheduling::{
     FACTORS, PreemptBy, PreemptMode, PriorityKind, Scheduling, Switch, TUNING_HINTS, Weights, format_weights,
 };
 use serde::{Deserialize, Serialize};
+pub use site::{CustomResource, Quota, ResourceList, Rules, Site, Trait, ValueKind, Whom};
 
 use crate::{ids::Name, node::Outage, resources::Resources, step::Series, text::IndexSet, time::TimeLimit};
 
@@ -26,9 +28,34 @@ pub struct Config {
     pub settings: Settings,
     pub nodes: Vec<NodeConfig>,
     pub partitions: Vec<PartitionConfig>,
+    pub site: Site,
 }
 
 impl Config {
+    pub fn rules(&self) -> impl Iterator<Item = &Rules> {
+        self.partitions.iter().map(|partition| &partition.policy.rules).chain([&self.site.rules])
+    }
+
+    /// Whether any job's use has to be counted.
+    pub fn has_limits(&self) -> bool {
+        self.settings.scheduling.enforces("limits") || self.rules().any(|rules| !rules.quotas.is_empty())
+    }
+
+    /// All that is counted for the whole cluster.
+    pub fn licenses(&self) -> Resources {
+        [&self.settings.scheduling.licenses, &self.site.counted].into_iter().sum()
+    }
+
+    pub fn preempt_by(&self) -> Option<PreemptBy> {
+        let is_express =
+            |partition: &PartitionConfig| partition.policy.express_priority >= Some(self.site.express_from);
+        let has_levels = || {
+            self.partitions.iter().any(is_express)
+                || self.rules().flat_map(|rules| &rules.quotas).any(|quota| quota.is_soft)
+        };
+        self.settings.scheduling.preempt_by.or_else(|| (self.site.preempts && has_levels()).then_some(PreemptBy::Level))
+    }
+
     pub fn partition(&self, name: &str) -> Option<&PartitionConfig> {
         self.partitions.iter().find(|partition| &*partition.name == name)
     }
@@ -188,6 +215,8 @@ pub enum Memory {
 #[serde(default)]
 pub struct NodeConfig {
     pub name: Name,
+    /// For a node without a daemon of its own: the one whose daemon runs its jobs.
+    pub host: Option<Name>,
     pub resources: Resources,
     pub sockets: u32,
     pub cores_per_socket: u32,
@@ -203,6 +232,21 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
+    pub fn host(&self) -> &Name {
+        self.host.as_ref().unwrap_or(&self.name)
+    }
+
+    /// A leading `!` turns a label round. Every node has its own name and its host's.
+    pub fn has(&self, label: &str) -> bool {
+        match label.split_once('=') {
+            _ if let Some(unwanted) = label.strip_prefix('!') => !self.labels.iter().any(|own| **own == *unwanted),
+            Some(("host", host)) => **self.host() == *host,
+            Some(("vnode", name)) => *self.name == *name,
+            Some(("arch", system)) => system == "linux",
+            _ => self.labels.iter().any(|own| **own == *label),
+        }
+    }
+
     pub fn cpus_in(&self, unit: Unit) -> u64 {
         // A node may be declared with a CPU for each core, whatever its threads.
         let per_socket = (self.resources.cpus / u64::from(self.sockets.max(1))).max(1);
@@ -275,6 +319,9 @@ pub struct PartitionPolicy {
     /// This and the next are for its own jobs. Unset: as the cluster has it.
     pub preempt_mode: Option<PreemptMode>,
     pub grace_seconds: u32,
+    /// From [`Site::express_from`] up, its jobs may displace others.
+    pub express_priority: Option<i32>,
+    pub rules: Rules,
     /// Set only in replies: the mode that is in force.
     pub shown_mode: String,
 }
@@ -290,6 +337,8 @@ impl Default for PartitionPolicy {
             needs_reservation: false,
             preempt_mode: None,
             grace_seconds: 0,
+            express_priority: None,
+            rules: Rules::default(),
             shown_mode: String::new(),
         }
     }

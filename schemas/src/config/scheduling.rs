@@ -54,6 +54,8 @@ impl PreemptMode {
 pub enum PreemptBy {
     Tier,
     Qos,
+    /// The levels of [`super::Site`].
+    Level,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

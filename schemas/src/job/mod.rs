@@ -71,6 +71,8 @@ pub struct Job {
     /// How long it may run past its limit.
     pub overtime: Option<TimeLimit>,
     pub rung: Vec<Alarm>,
+    /// The latest times that it made way for another job, or another for it: when, who went, and for whom.
+    pub displacements: Vec<(Time, JobId, JobId)>,
     pub exit: Exit,
     /// The worst exit among its numbered steps.
     pub derived_exit: Exit,
@@ -201,6 +203,30 @@ impl Job {
     pub fn file(&self, stream: &crate::step::Stream) -> String {
         let name = crate::text::pattern::expand(stream.file_name(), self.pattern_values(crate::ids::StepId::Batch));
         std::path::Path::new(&self.spec.work_dir).join(name).display().to_string()
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.state == JobState::Completing || self.preempted.is_some()
+    }
+
+    pub fn has_yielded(&self) -> bool {
+        matches!(self.suspension, Some(Suspension::Yielded | Suspension::OrderedToYield))
+    }
+
+    /// As its steps see it: with one share of each host, whatever nodes that serves.
+    pub fn on_hosts(&self) -> std::borrow::Cow<'_, Self> {
+        if self.shares.iter().all(|share| share.served_by.is_none()) {
+            return std::borrow::Cow::Borrowed(self);
+        }
+        let mut shares: Vec<Share> = Vec::new();
+        for share in &self.shares {
+            let place = shares.iter().position(|known| known.node == *share.host()).unwrap_or(shares.len());
+            shares.extend((place == shares.len()).then(|| Share { node: share.host().clone(), ..Share::default() }));
+            shares[place].tasks += share.tasks;
+            shares[place].resources += &share.resources;
+        }
+        shares.iter_mut().for_each(|share| share.cpu_ids = (0..share.resources.cpus as u32).collect());
+        std::borrow::Cow::Owned(Self { shares, ..self.clone() })
     }
 
     pub fn billed(&self) -> u64 {

@@ -64,6 +64,8 @@ pub struct JobSpec {
     pub cancel_if_hopeless: Option<bool>,
     pub warning_signal: Option<WarningSignal>,
     pub profiling: Profiling,
+    /// Its request and time limit follow from this, if it has one.
+    pub pbs: Option<Box<crate::pbs::Description>>,
     /// Whether the submitter named a number of CPUs per task, which steps then inherit.
     pub cpus_per_task_given: bool,
 }

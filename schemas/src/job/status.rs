@@ -151,6 +151,9 @@ pub enum Suspension {
     Ordered,
     /// It resumes when its CPUs are free.
     Displaced,
+    /// This and the next are like those two, but it has given back everything, and not only its CPUs.
+    OrderedToYield,
+    Yielded,
     /// It is another job's turn on its CPUs, which it keeps.
     Sliced,
 }

@@ -3,6 +3,7 @@
 
 mod costs;
 mod policy;
+mod preemption;
 mod rig;
 mod workloads;
 
@@ -38,7 +39,7 @@ pub type Workload = (&'static str, fn(&mut Rig) -> Result<Figures>);
 
 fn main() -> Result<()> {
     let Arguments { workloads, scale, against } = Arguments::parse();
-    let all = || workloads::ALL.iter().chain(costs::ALL).chain(policy::ALL);
+    let all = || workloads::ALL.iter().chain(costs::ALL).chain(policy::ALL).chain(preemption::ALL);
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(
             "no workload is called {unknown}; there are {:?}",

@@ -75,8 +75,20 @@ impl Core {
         if !edits.iter().all(|edit| self.may_edit(level, edit, &after))
             || (!resets.is_empty() && level == AdminLevel::None)
         {
-            return Err(Refusal::Denied);
+            let coordinates = self
+                .state
+                .accounts
+                .accounts
+                .values()
+                .any(|account| account.coordinators.contains(&self.caller.owner.user));
+            let limits = "a coordinator works beneath its own accounts, and cannot grant more than they have";
+            return Err(if coordinates {
+                Refusal::Failed(format!("{}: {limits}", Refusal::Denied))
+            } else {
+                Refusal::Denied
+            });
         }
+        edits.iter().try_for_each(|edit| self.check_limited_resources(edit))?;
         let removes = edits.iter().any(|edit| matches!(edit, Edit::Association(_, None) | Edit::Qos(_, None)));
         for job in self.state.jobs.values().filter(|job| removes && !job.state.is_final()) {
             let (spec, partition) = (&job.spec, job.partition.as_ref().unwrap_or(&job.spec.partitions[0]));
@@ -107,6 +119,28 @@ impl Core {
         self.record(Change::AccountsEdited { token, edits });
         resets.into_iter().for_each(|whose| self.record(Change::UsageReset(whose)));
         Ok(())
+    }
+
+    /// A new limit on a resource that the cluster does not have is a slip, and would limit nothing.
+    fn check_limited_resources(&self, edit: &Edit) -> Result<(), Refusal> {
+        let (accounts, config) = (&self.state.accounts, &self.state.config);
+        let (new, old) = match edit {
+            Edit::Association(key, Some(new)) => (&new.limits, accounts.associations.get(key).map(|old| &old.limits)),
+            Edit::Qos(name, Some(new)) => (&new.limits, accounts.qos.get(name).map(|old| &old.limits)),
+            _ => return Ok(()),
+        };
+        let exists = |name: &str| {
+            !name.contains('/')
+                || config.licenses().get(name) > 0
+                || config.nodes.iter().any(|node| node.resources.get(name) > 0)
+        };
+        let mut added = new
+            .keys()
+            .filter(|limit| old.is_none_or(|old| !old.contains_key(limit)))
+            .filter_map(|(_, measure)| measure.tres());
+        added
+            .find(|name| !exists(name))
+            .map_or(Ok(()), |name| Err(Refusal::Failed(format!("no TRES known by type {name}"))))
     }
 
     /// A coordinator works beneath an account, and cannot grant more than it has. Users choose their own defaults.
@@ -150,9 +184,14 @@ impl Core {
                 let is_modest = new.iter().flat_map(|new| &new.limits).all(|(limit, amount)| {
                     is_kept(limit, amount) || ceiling.limits.get(limit).is_none_or(|most| amount <= most)
                 });
-                let granted = before.allowed_qos(key).into_iter().chain(ceiling.qos.unwrap_or_default()).collect();
+                let granted =
+                    before.allowed_qos(key).into_iter().chain(ceiling.qos.clone().unwrap_or_default()).collect();
                 (if key.user.is_empty() { is_strictly_beneath(&key.account) } else { coordinates(&key.account) })
                     && is_modest
+                    && new
+                        .iter()
+                        .filter_map(|new| new.priority)
+                        .all(|own| Some(own) <= ceiling.priority.max(old.and_then(|old| old.priority)))
                     && after.allowed_qos(key).is_subset(&granted)
             }
         }

@@ -45,14 +45,41 @@ impl Core {
         if spec.partitions.is_empty() { Err(refusal) } else { Ok(()) }
     }
 
+    fn choose_partition(&self, spec: &mut JobSpec) -> Result<(), Refusal> {
+        if spec.partitions.is_empty() {
+            let default = self
+                .state
+                .config
+                .partitions
+                .iter()
+                .find(|partition| partition.is_default)
+                .ok_or(Refusal::NoPartition)?;
+            spec.partitions.push(default.name.clone());
+        }
+        Ok(())
+    }
+
+    /// Makes the request of a job that is described in PBS's words.
+    pub(super) fn resolve(&self, spec: &mut JobSpec) -> Result<(), Refusal> {
+        self.choose_partition(spec)?;
+        let (site, Some(own)) = (&self.state.config.site, &mut spec.pbs) else { return Ok(()) };
+        let partition = self.partition(&spec.partitions[0])?;
+        let (request, limit) =
+            muster_schemas::pbs::resolve(&mut own.resources, site, [&partition.policy.rules, &site.rules])?;
+        if limit.is_some_and(|limit| limit > partition.max_time) {
+            return Err(Refusal::PastMaximum(format!(
+                "resources_max.walltime is {}",
+                muster_schemas::pbs::format_duration(partition.max_time.seconds().unwrap_or(0))
+            )));
+        }
+        (spec.request, spec.time_limit) = (request.into(), limit);
+        Ok(())
+    }
+
     /// Fills in the partition and the memory where the submitter left them open.
     pub(super) fn complete(&self, spec: &mut JobSpec) -> Result<(), Refusal> {
         let config = &self.state.config;
-        if spec.partitions.is_empty() {
-            let default =
-                config.partitions.iter().find(|partition| partition.is_default).ok_or(Refusal::NoPartition)?;
-            spec.partitions.push(default.name.clone());
-        }
+        self.choose_partition(spec)?;
         for name in &mut spec.partitions {
             let chain =
                 std::iter::successors(config.partition(name), |closed| config.partition(closed.alternate.as_ref()?));
@@ -65,6 +92,9 @@ impl Core {
         }
         let (request, most) =
             (std::sync::Arc::make_mut(&mut spec.request), partition.max_memory.or(config.settings.max_memory));
+        if request.memory_is_optional {
+            return Ok(());
+        }
         let is_open = !request.all_memory && request.minimum().memory_mb == 0;
         let default = partition.default_memory.or(config.settings.default_memory).filter(|_| is_open);
         if let Some(memory) = default.or(most.filter(|_| is_open || request.all_memory)) {
@@ -112,6 +142,10 @@ impl Core {
             return Err(Refusal::MemoryLimit(format!("it asks for {asked}M on a node, and MaxMemPerNode is {most}M")));
         }
         let Some(obstacle) = obstacle(&self.state, &spec.clone().into(), partition) else { return Ok(None) };
+        if spec.pbs.is_some() {
+            // As in PBS, it waits for the nodes to change.
+            return Ok(obstacle.excess().or((obstacle == Obstacle::Shape).then(|| obstacle.describe(&self.zone))));
+        }
         let nodes = || {
             self.state.index.partitions[&partition.name]
                 .nodes

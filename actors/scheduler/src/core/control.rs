@@ -92,8 +92,11 @@ impl Core {
                 return Err(Refusal::OnlyComponent);
             }
             Action::Cancel => self.cancel(id, tasks, cancelled, false),
-            Action::Suspend | Action::Resume if !is_admin => return Err(Refusal::Denied),
+            Action::Suspend | Action::Yield | Action::Resume if !is_admin => return Err(Refusal::Denied),
+            Action::Suspend if job.has_yielded() => return self.suspend(id, Some(Suspension::OrderedToYield)),
             Action::Suspend => return self.suspend(id, Some(Suspension::Ordered)),
+            Action::Yield => return self.suspend(id, Some(Suspension::OrderedToYield)),
+            Action::Resume if job.has_yielded() => return self.suspend(id, Some(Suspension::Yielded)),
             // Its CPUs are another job's.
             Action::Resume if job.suspension.is_some_and(|cause| cause != Suspension::Ordered) => {
                 return Err(Refusal::Disabled);

@@ -137,7 +137,8 @@ impl Core {
 
     fn record(&mut self, change: Change) {
         if matches!(change, Change::Configured(_) | Change::Altered(_) | Change::UsageReset(_)) {
-            (self.round, self.standing) = Default::default();
+            self.round = Round::default();
+            self.standing.forget();
         }
         let event = Event { at: self.now, change };
         self.state.apply(&event);

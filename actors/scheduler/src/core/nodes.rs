@@ -23,6 +23,9 @@ impl Core {
             _ if !self.state.index.node_numbers.contains_key(node) => {}
             Report::State { inventory, load, running, ended } => {
                 let was_heard = self.heard.insert(node.clone(), (self.now, load)).is_some();
+                self.standing
+                    .free_memory_mb
+                    .extend((load.free_memory_mb > 0).then(|| (node.clone(), load.free_memory_mb)));
                 self.register(node, inventory, was_heard);
                 self.reconcile(node, running, ended);
             }
@@ -80,7 +83,7 @@ impl Core {
         let needs_node = |id: &&JobId| {
             let job = &self.state.jobs[id];
             let vital = if job.spec.survives_nodes { &job.shares[..1] } else { &job.shares };
-            job.outcome.is_none() && vital.iter().any(|share| share.node == *node)
+            job.outcome.is_none() && vital.iter().any(|share| share.node == *node || share.host() == node)
         };
         for id in self.state.index.holding_resources.iter().filter(needs_node).copied().collect::<Vec<_>>() {
             info_span!("job", %id).in_scope(|| warn!("failed with its node {node}"));
@@ -171,6 +174,7 @@ impl Core {
         };
         let back = self.state.node_status.iter().filter(|(_, status)| is_back(status)).map(|(node, _)| node.clone());
         back.collect::<Vec<_>>().into_iter().for_each(|node| self.record(Change::NodeDrained { node, drain: None }));
+        self.replace_reserved_nodes();
     }
 
     pub fn drain(
@@ -193,6 +197,7 @@ impl Core {
             self.record(Change::NodeDrained { node: node.clone(), drain: drain.clone() });
             drain.iter().filter(|drain| drain.kind == Outage::Down).for_each(|_| self.fail_jobs_on(&node, true));
         }
+        self.replace_reserved_nodes();
         self.review_triggers();
         Ok(())
     }
@@ -202,7 +207,7 @@ impl Core {
         self.check_administrator(uid)?;
         let kept: BTreeSet<&Name> = config.nodes.iter().map(|node| &node.name).collect();
         for job in self.state.index.holding_resources.iter().map(|id| &self.state.jobs[id]) {
-            if let Some(share) = job.shares.iter().find(|share| !kept.contains(&share.node)) {
+            if let Some(share) = job.shares.iter().find(|share| !kept.contains(share.host())) {
                 return Err(Refusal::Config(format!("it drops the node {}, on which job {} runs", share.node, job.id)));
             }
         }
@@ -215,13 +220,40 @@ impl Core {
 
     pub fn alter(&mut self, uid: Uid, alteration: &Alteration) -> Result<(), Refusal> {
         self.check_administrator(uid)?;
-        if let Alteration::DeletePartition(name) = alteration
-            && let Some(job) =
-                self.state.jobs.values().find(|job| !job.state.is_final() && job.spec.partitions.contains(name))
-        {
-            return Err(Refusal::Config(format!("the partition {name} is in use by job {}", job.id)));
+        let config = self.state.config.altered(alteration).map_err(Refusal::Config)?;
+        match alteration {
+            Alteration::Replace(..) if config == *self.state.config => return Ok(()),
+            Alteration::Replace(digest, _) if *digest != self.state.config.digest() => return Err(Refusal::Busy),
+            _ => {}
         }
-        self.record(Change::Altered(self.state.config.altered(alteration).map_err(Refusal::Config)?.into()));
+        let is_new = |own: &&muster_schemas::config::PartitionConfig| {
+            self.state.config.partition(&own.name).is_none_or(|old| old.policy.qos != own.policy.qos)
+        };
+        if let Some(name) = config
+            .partitions
+            .iter()
+            .filter(is_new)
+            .filter_map(|own| own.policy.qos.as_ref())
+            .find(|name| !self.state.accounts.qos.contains_key(*name))
+        {
+            return Err(Refusal::Qos(format!("there is no QOS {name}")));
+        }
+        let is_smaller = config.partitions.len() < self.state.config.partitions.len()
+            || config.nodes.len() < self.state.config.nodes.len();
+        let nodes: BTreeSet<&Name> = config.nodes.iter().filter(|_| is_smaller).map(|node| &node.name).collect();
+        for job in self.state.jobs.values().take_while(|_| is_smaller).filter(|job| !job.state.is_final()) {
+            if let Some(name) = job
+                .spec
+                .partitions
+                .iter()
+                .find(|name| config.partition(name).is_none() && self.state.config.partition(name).is_some())
+            {
+                return Err(Refusal::Config(format!("the partition {name} is in use by job {}", job.id)));
+            } else if let Some(share) = job.shares.iter().find(|share| !nodes.contains(&share.node)) {
+                return Err(Refusal::Config(format!("the node {} is in use by job {}", share.node, job.id)));
+            }
+        }
+        self.record(Change::Altered(config.into()));
         self.is_reconfigured = true;
         Ok(())
     }

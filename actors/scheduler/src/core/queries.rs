@@ -180,7 +180,10 @@ impl Core {
         let state = &self.state;
         let nodes = state.config.nodes.iter().zip(&state.index.nodes).map(|(config, entry)| NodeView {
             config: config.clone(),
-            status: state.node_status.get(&config.name).cloned().unwrap_or_default(),
+            status: muster_schemas::node::NodeStatus {
+                drain: state.node_status.get(&config.name).and_then(|status| status.drain.clone()),
+                ..state.node_status.get(config.host()).cloned().unwrap_or_default()
+            },
             allocated: entry.room.allocated.clone(),
             is_completing: entry.tenants.keys().any(|(_, id)| state.jobs[id].state == JobState::Completing),
             reservation: (entry
@@ -190,7 +193,7 @@ impl Core {
                 .filter(|reservation| reservation.is_active(self.now)))
             .map(|reservation| (reservation.name.clone(), reservation.is_for_maintenance()))
             .max_by_key(|(_, is_for_maintenance)| *is_for_maintenance),
-            load: self.heard.get(&config.name).map(|(_, load)| *load),
+            load: self.heard.get(config.host()).map(|(_, load)| *load),
         });
         let scheduling = &state.config.settings.scheduling;
         let partitions = state.config.partitions.iter().filter(|partition| !hide || !self.is_hidden(partition, viewer));

@@ -38,7 +38,9 @@ impl Core {
         let is_seen = |reservation: &&Reservation| {
             !state.config.settings.private.contains("reservations")
                 || self.is_operator(me.owner.uid)
-                || accounts().any(|account| reservation.admits(&JobSpec { account, ..asker.clone() }, &me.groups))
+                || accounts().any(|account| {
+                    reservation.admits(&JobSpec { account, ..asker.clone() }, &me.groups, &state.accounts)
+                })
         };
         let cpus = |reservation: &Reservation| {
             reservation
@@ -56,7 +58,7 @@ impl Core {
                 .filter(is_seen)
                 .map(|reservation| (reservation.clone(), cpus(reservation)))
                 .collect(),
-            licenses: state.config.settings.scheduling.licenses.clone(),
+            licenses: state.config.licenses(),
             licenses_in_use: state.index.place(state.index.pool_number()).room.allocated.clone(),
         }
     }
@@ -151,7 +153,7 @@ impl Core {
                 "a list must either admit or keep out".into()
             }
             _ if let Some(name) = reservation.accounts.iter().find(is_unknown) => format!("there is no account {name}"),
-            _ if !promised.fits_in(&state.config.settings.scheduling.licenses) => {
+            _ if !promised.fits_in(&state.config.licenses()) => {
                 format!("the cluster cannot set aside {} then", format_licenses(&promised))
             }
             _ => return self.check_nodes(&mut reservation.nodes),
@@ -226,8 +228,8 @@ impl Core {
     }
 
     pub(super) fn check_reserved(&self, spec: &JobSpec, groups: &[Name]) -> Result<(), Refusal> {
-        let (licenses, wanted) = (&self.state.config.settings.scheduling.licenses, &spec.request.licenses);
-        if !wanted.fits_in(licenses) || wanted.cpus + wanted.memory_mb > 0 {
+        let (licenses, wanted) = (&self.state.config.licenses(), &spec.request.licenses);
+        if (!wanted.fits_in(licenses) && spec.pbs.is_none()) || wanted.cpus + wanted.memory_mb > 0 {
             return Err(Refusal::License(format!(
                 "it asks for {}, and the cluster has \"{}\"",
                 format_licenses(wanted),
@@ -240,7 +242,17 @@ impl Core {
             .reservations
             .get(name)
             .ok_or_else(|| Refusal::Reservation(format!("there is none called {name}")))?;
-        (reservation.admits(spec, groups) || self.is_superuser(spec.owner.uid))
+        let nodes = reservation.nodes.iter().filter_map(|name| self.state.index.node_numbers.get(name));
+        let cpus: u64 = nodes.map(|node| self.state.config.nodes[*node].resources.cpus).sum();
+        if cpus > 0
+            && (spec.request.min_nodes() as usize > reservation.nodes.len() || spec.request.minimum().cpus > cpus)
+        {
+            return Err(Refusal::NoSuchNodes(format!(
+                "the reservation {name} has only {} nodes and {cpus} CPUs",
+                reservation.nodes.len()
+            )));
+        }
+        (reservation.admits(spec, groups, &self.state.accounts) || self.is_superuser(spec.owner.uid))
             .then_some(())
             .ok_or(Refusal::ReservationDenied)
     }
@@ -252,13 +264,34 @@ impl Core {
         self.state.reservations.values().map(change).min()
     }
 
-    /// Moves each that has ended to its next occurrence, or removes it and holds the jobs that wait for it.
+    /// A reservation that did not name its nodes takes others for those that are out of service, if there are any.
+    pub(super) fn replace_reserved_nodes(&mut self) {
+        let is_out =
+            |core: &Self, name: &Name| core.state.node_status.get(name).is_some_and(|status| status.drain.is_some());
+        let is_hit = |own: &&Reservation| {
+            !own.flags.contains(&Flag::SpecNodes) && own.nodes.iter().any(|name| is_out(self, name))
+        };
+        for mut reservation in self.state.reservations.values().filter(is_hit).cloned().collect_vec() {
+            let count = reservation.nodes.len() as u32;
+            reservation.nodes.retain(|name| !is_out(self, name));
+            if self.choose_nodes(&mut reservation, Some(count)).is_ok() {
+                self.record(Change::ReservationSet { token: Token::default(), reservation: reservation.into() });
+            }
+        }
+    }
+
+    /// Ends the jobs of each that has ended. It moves to its next occurrence, or else goes, and the jobs that wait for it are held.
     pub(super) fn review_reservations(&mut self) {
         (self.reservations_reviewed, self.needs_plan) = (self.now, true);
         for ended in
             self.state.reservations.values().filter(|reservation| reservation.end() <= self.now).cloned().collect_vec()
         {
             let next = ended.starts(&self.zone).find(|start| start.plus_seconds(ended.seconds) > self.now);
+            for job in self.jobs_in(&ended.name).into_iter().filter(|_| next.is_none_or(|start| start > ended.end())) {
+                if self.state.jobs[&job].started.is_some() && self.state.jobs[&job].outcome.is_none() {
+                    self.end_job(job, JobState::Timeout.into(), muster_schemas::job::Exit::default(), false);
+                }
+            }
             if let Some(start) = next {
                 self.record(Change::ReservationSet {
                     token: Token::default(),

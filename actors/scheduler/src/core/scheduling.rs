@@ -49,7 +49,7 @@ impl Core {
         let Plan { preemptions, resumptions, starts, wake } = policy::plan(self.ranking(), &mut round, &freed, effort);
         (self.round, self.wake) = (round, wake);
         let has_preempted = !preemptions.is_empty();
-        preemptions.into_iter().for_each(|(id, mode)| self.preempt(id, mode));
+        preemptions.into_iter().for_each(|(id, mode, by)| self.preempt(id, mode, by));
         resumptions.into_iter().for_each(|id| drop(self.suspend(id, None)));
         let is_awaited =
             |id| self.state.index.dependents.range((id, JobId(0))..).next().is_some_and(|(awaited, _)| *awaited == id);
@@ -72,9 +72,13 @@ impl Core {
         self.run_controller_program(job);
     }
 
-    fn preempt(&mut self, id: JobId, mode: PreemptMode) {
+    fn preempt(&mut self, id: JobId, mode: PreemptMode, by: JobId) {
+        self.record(Change::JobDisplaced { job: id, by });
         if mode == PreemptMode::Suspend {
-            return drop(self.suspend(id, Some(Suspension::Displaced)));
+            return drop(self.suspend(
+                id,
+                Some(if self.state.suspension_frees_all() { Suspension::Yielded } else { Suspension::Displaced }),
+            ));
         }
         let (job, config) = (&self.state.jobs[&id], &self.state.config);
         let grace_seconds = match config.settings.scheduling.preempt_by {

@@ -98,7 +98,7 @@ impl Core {
             if job.ends_with(step) {
                 spec.request = policy::steps::whole_allocation(job, &spec.request);
             }
-            let shares = policy::steps::place(&self.state, job, &spec)?;
+            let shares = policy::steps::place(&self.state, &job.on_hosts(), &spec)?;
             Ok((StepKey { job: job.id, attempt: job.attempt, step }, spec, shares))
         };
         call.specs.iter().map(place).collect()
@@ -110,7 +110,12 @@ impl Core {
         let (job, step) = (&state.jobs[&key.job], &state.steps[&key]);
         let batch = job.spec.batch.as_ref().filter(|_| key.step == StepId::Batch);
         let cpus = |node| {
-            state.index.node_numbers.get(node).map_or(0, |number| state.config.nodes[*number].resources.cpus as u32)
+            state
+                .index
+                .node_numbers
+                .get(node)
+                .filter(|_| job.shares.iter().all(|share| share.served_by.is_none()))
+                .map_or(0, |number| state.config.nodes[*number].resources.cpus as u32)
         };
         let context = state.blobs.get(&batch.map_or(step.spec.context, |batch| batch.context));
         let for_tasks = |program: &Option<String>| program.clone().filter(|_| key.step.is_users());

@@ -36,8 +36,9 @@ pub(super) struct Admitted {
 
 impl Core {
     pub fn submit(&mut self, account: &Account, mut call: Submit) -> Result<Submitted, Refusal> {
+        let cluster = self.state.config.settings.cluster_name.clone();
         if let Some(job) = self.state.index.job_tokens.get(&(account.owner.uid, call.token)) {
-            return Ok(Submitted { job: *job, ..Submitted::default() });
+            return Ok(Submitted { job: *job, cluster, ..Submitted::default() });
         }
         call.spec.recurrence = None;
         let admitted = self.admit(account, call)?;
@@ -48,13 +49,14 @@ impl Core {
             let why_not = || Refusal::PartitionLimit(excess.clone().unwrap_or("its nodes are down or drained".into()));
             return Ok(Submitted {
                 job: self.state.next_job(),
+                cluster,
                 warnings: Vec::new(),
                 estimate: Some(estimate.ok_or_else(why_not)?),
             });
         }
         let (excess, job) = (excess.clone(), self.enqueue(admitted));
         let warnings = excess.map(|excess| format!("job {job} cannot start as the cluster stands: {excess}"));
-        Ok(Submitted { job, warnings: warnings.into_iter().collect(), estimate: None })
+        Ok(Submitted { job, cluster, warnings: warnings.into_iter().collect(), estimate: None })
     }
 
     pub(super) fn admit(&self, account: &Account, mut call: Submit) -> Result<Admitted, Refusal> {
@@ -83,7 +85,7 @@ impl Core {
         }
         let licenses: Resources =
             [&call.spec].into_iter().chain(&call.components).map(|spec| &spec.request.licenses).sum();
-        if !licenses.fits_in(&self.state.config.settings.scheduling.licenses) {
+        if count > 1 && !licenses.fits_in(&self.state.config.licenses()) {
             return Err(Refusal::License("the cluster has too few for all its components at once".into()));
         }
         if count > 1
@@ -107,6 +109,7 @@ impl Core {
         if let Some(batch) = &mut spec.batch {
             batch.streams.append = batch.streams.append.or(settings.append_output.then_some(true));
         }
+        self.resolve(spec)?;
         self.check_array(spec)?;
         self.check_profiling(&spec.profiling)?;
         self.check_request(Arc::make_mut(&mut spec.request))?;

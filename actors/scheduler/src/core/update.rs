@@ -66,6 +66,29 @@ impl Core {
         if pending.min_time.zip(spec.time_limit).is_some_and(|(least, limit)| least > limit) {
             return Err(Refusal::Failed("Requested time limit is invalid: TimeMin is longer than TimeLimit".into()));
         }
+        if let Some(own) = &mut spec.pbs {
+            own.priority = update.pbs_priority.unwrap_or(own.priority);
+            own.resources.extend(
+                time_limit
+                    .and_then(TimeLimit::seconds)
+                    .map(|seconds| ("walltime".into(), muster_schemas::pbs::format_duration(seconds))),
+            );
+            // Any other word on its nodes takes the place of its chunks.
+            if update.resources.keys().any(|name| ["nodes", "ncpus", "mem"].contains(&&**name)) {
+                own.resources.remove("select");
+            }
+            own.resources.extend(update.resources.clone());
+        }
+        match (&spec.pbs, update.resources.is_empty()) {
+            (None, false) => {
+                return Err(Refusal::Failed(
+                    "only a job from qsub has resources in these words; use scontrol update".into(),
+                ));
+            }
+            (_, false) if !is_pending => return Err(Refusal::NotPending),
+            (Some(_), is_unchanged) if !is_unchanged || pending.partitions.is_some() => self.resolve(&mut spec)?,
+            _ => {}
+        }
         check_sizes(&[], &spec)?;
         check_mail(&spec)?;
         if is_pending {

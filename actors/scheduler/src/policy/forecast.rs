@@ -7,7 +7,7 @@ use std::{
 
 use muster_schemas::{api::scheduler::Estimate, ids::JobId, job::JobSpec, text::hostlist, time::Time};
 
-use super::{planner::Planner, priority::Ranking, rooms::Rooms, timeline::Promises};
+use super::{View, planner::Planner, priority::Ranking, rooms::Rooms, timeline::Promises};
 
 /// In nodes looked at. The jobs further back get no forecast.
 const EFFORT: u64 = 300_000;
@@ -43,7 +43,7 @@ impl Planner<'_> {
         let open =
             super::partitions(state, spec).filter(|partition| super::reasons::limit(state, spec, partition).is_none());
         let estimates = open.filter_map(|partition| {
-            let placer = super::placement::Placer::new(state, spec, partition);
+            let placer = super::placement::Placer::new(state, spec, partition).within(&state.rules(spec, partition));
             let (start, claims) =
                 self.timeline.earliest(&placer, from, self.span(spec, partition.time_limit(spec.time_limit)))?;
             Some(Estimate {
@@ -58,5 +58,30 @@ impl Planner<'_> {
 
 /// For a job that would join the end of the queue.
 pub fn estimate(ranking: Ranking, spec: &JobSpec, from: Time) -> Option<Estimate> {
-    ahead_of(ranking, None, |planner| planner.estimate(&spec.clone().into(), from))
+    let (View { state, now, .. }, spec) = (ranking.view, Arc::new(spec.clone()));
+    let by_preemption = |partition: &muster_schemas::config::PartitionConfig| {
+        let placer = super::placement::Placer::new(state, &spec, partition);
+        let first = state
+            .index
+            .ready
+            .iter()
+            .filter_map(|(class, ranks)| ranking.place(&class.0, *ranks.first()?))
+            .filter(|place| place.level < ranking.level(&spec, partition))
+            .max();
+        let claims =
+            ahead_of(ranking, first.map(|place| place.rank.0.job), |planner| planner.room_after_preemption(&placer))?;
+        Some(Estimate {
+            start: now,
+            partition: partition.name.clone(),
+            shares: Rooms::when_idle(state).occupy(&placer, claims, now),
+        })
+    };
+    let may_preempt = |partition: &&_| {
+        from <= now
+            && ranking.level(&spec, partition) > 0
+            && super::reasons::bar(ranking.view, &spec, partition).is_none()
+    };
+    let usual = ahead_of(ranking, None, |planner| planner.estimate(&spec, from));
+    let is_now = usual.as_ref().is_some_and(|estimate| estimate.start <= now);
+    super::partitions(state, &spec).filter(may_preempt).filter(|_| !is_now).find_map(by_preemption).or(usual)
 }

@@ -109,8 +109,7 @@ impl<'a> Ledger<'a> {
         change: impl Fn(&mut Tally, &mut HashMap<Name, u64>),
     ) {
         let state = self.view.state;
-        let is_enforced = state.config.settings.scheduling.enforces("limits");
-        for holder in holders(&state.accounts, spec, is_enforced.then_some(partition).into_iter()) {
+        for holder in holders(&state.accounts, &state.config, spec, [partition].into_iter()) {
             let present = state.index.tallies.get(&holder);
             let (tally, minutes) =
                 self.changed.entry(holder).or_insert_with(|| (present.cloned().unwrap_or_default(), HashMap::new()));
@@ -197,11 +196,27 @@ impl Rule<'_> {
     fn breached(&self, used: u64, wanted: u64) -> Breach {
         let (is_of_qos, source) = match &self.source {
             Holder::Association(key) => (false, key.to_string()),
+            Holder::Quota(place, whom, name) => {
+                let place = place.as_ref().map_or("on the server".into(), |queue| format!("in queue {queue}"));
+                (false, format!("{} {place}", format!("{} {name}", format!("{whom:?}").to_lowercase()).trim_end()))
+            }
             Holder::Qos(name) | Holder::QosUser(name, _) | Holder::QosAccount(name, _) => (true, format!("QOS {name}")),
         };
         let limit = Limit { scope: self.scope, measure: self.measure.clone(), amount: self.amount, is_of_qos, source };
         Breach { limit, holder: self.holder.clone(), used, wanted }
     }
+}
+
+/// The first limit that the components of a heterogeneous job pass together.
+pub fn joint_breach(view: View, job: &Job) -> Option<Breach> {
+    let mut ledger = Ledger::new(view);
+    view.state.components(job).find_map(|Job { spec, .. }| {
+        let partition = super::partitions(view.state, spec).next()?;
+        let demand = Demand::new(view.state, spec, partition, &[], partition.time_limit(spec.time_limit));
+        let breach = ledger.breach(&view.state.rules(spec, partition), &demand);
+        ledger.add(spec, partition, &demand);
+        breach
+    })
 }
 
 pub fn minutes_left(view: View, job: &Job, name: &str) -> u64 {

@@ -5,13 +5,14 @@ use std::{
     sync::Arc,
 };
 
+use itertools::Itertools;
 use muster_schemas::{
     config::{NodeConfig, PartitionConfig, Sharing, Unit},
     constraint::Constraint,
     ids::Name,
     job::JobSpec,
     quota::{Measure, NODES, Scope},
-    request::{Chunk, Request, Tenure},
+    request::{Arrangement, Chunk, Request, Tenure},
     resources::Resources,
 };
 
@@ -24,6 +25,7 @@ pub struct Claim {
     pub node: usize,
     pub tasks: u32,
     pub resources: Resources,
+    pub by_chunk: Vec<u32>,
 }
 
 /// What is free on a node. Nothing, if the job may not use it.
@@ -102,6 +104,10 @@ impl<'a> Placer<'a> {
         self
     }
 
+    pub fn is_narrower_than(&self, other: &Self) -> bool {
+        self.max_nodes < other.max_nodes || self.most_cpus_on_a_node < other.most_cpus_on_a_node
+    }
+
     fn node(&self, number: usize) -> &'a NodeConfig {
         &self.state.config.nodes[number]
     }
@@ -123,7 +129,7 @@ impl<'a> Placer<'a> {
         })
     }
 
-    /// In node order.
+    /// In node order, but for one that has the first chunk, which leads.
     pub fn fit(&self, free: Free) -> Option<Vec<Claim>> {
         let preferred = Some(&self.request.preferred).filter(|preferred| !preferred.text.is_empty());
         preferred.into_iter().chain([&self.request.constraint]).find_map(|constraint| {
@@ -136,7 +142,9 @@ impl<'a> Placer<'a> {
                         && !self.is_among(&self.request.excluded, *number)
                 };
                 let free = |number| Some(number).filter(suits).and_then(free);
-                if self.request.contiguous {
+                if self.request.arrangement == Arrangement::Together && self.request.min_copies() > 1 {
+                    self.nodes.chunks(1).find_map(|one| self.among(one).fit_chunks(constraint, &free))
+                } else if self.request.contiguous {
                     self.fit_in_a_row(constraint, &free)
                 } else {
                     self.fit_chunks(constraint, &free)
@@ -160,10 +168,13 @@ impl<'a> Placer<'a> {
 
     fn fit_chunks(&self, constraint: &Constraint, free: Free) -> Option<Vec<Claim>> {
         let mut claims: BTreeMap<usize, Claim> = BTreeMap::new();
-        for (position, chunk) in self.request.chunks.iter().enumerate() {
+        let (chunks, mut first) = (&self.request.chunks, None);
+        // Those that few nodes suit choose first.
+        for (position, chunk) in chunks.iter().enumerate().sorted_by_key(|(_, chunk)| chunk.labels.is_empty()) {
             let room = |number| {
                 let mut free = free(number);
                 let Some(claim) = claims.get(&number) else { return self.copies_that_fit(chunk, number, free) };
+                free.take_if(|_| self.request.arrangement == Arrangement::Apart);
                 free.iter_mut().for_each(|free| *free -= &claim.resources);
                 self.copies_beside_own(chunk, number, free)
             };
@@ -178,10 +189,16 @@ impl<'a> Placer<'a> {
             for (node, copies) in offers? {
                 let claim = claims.entry(node).or_insert(Claim { node, ..Claim::default() });
                 claim.tasks += copies;
+                if chunks.len() > 1 {
+                    claim.by_chunk.resize(chunks.len(), 0);
+                    claim.by_chunk[position] = copies;
+                    first = first.or((position == 0 && chunk.host.is_none()).then_some(node));
+                }
                 claim.resources += &self.amounts(chunk, node, copies);
             }
         }
-        Some(claims.into_values().map(|claim| self.widened(claim)).collect())
+        let first = first.and_then(|node| claims.remove(&node));
+        Some(first.into_iter().chain(claims.into_values()).map(|claim| self.widened(claim)).collect())
     }
 
     /// Whether nobody else has any of what it wants all of.

@@ -43,8 +43,8 @@ const DEFAULT_DEPTH: u32 = 64;
 
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// These come first.
-    pub preemptions: Vec<(JobId, PreemptMode)>,
+    /// These come first: who makes way, how, and for whom.
+    pub preemptions: Vec<(JobId, PreemptMode, JobId)>,
     pub resumptions: Vec<JobId>,
     pub starts: Vec<Start>,
     /// When the same state could give another plan.
@@ -143,9 +143,12 @@ pub fn plan(ranking: Ranking, round: &mut Round, freed: &BTreeSet<usize>, effort
     let shares_cpus = || {
         state.config.partitions.iter().any(|partition| matches!(partition.sharing, Sharing::Yes(_) | Sharing::Force(_)))
     };
-    let is_full =
-        state.index.open.is_clear() && state.config.settings.scheduling.preempt_by.is_none() && !shares_cpus();
-    if state.paused || is_full || (state.index.ready.is_empty() && state.index.displaced.is_empty()) {
+    let is_full = state.index.open.is_clear() && state.index.preempt_by.is_none() && !shares_cpus();
+    if state.paused
+        || !state.config.site.schedules
+        || is_full
+        || (state.index.ready.is_empty() && state.index.displaced.is_empty())
+    {
         round.is_unfinished = false;
         return Plan::default();
     }
@@ -225,7 +228,9 @@ impl<'a> Planner<'a> {
                 Ok(()) => queue.advance(class),
                 // The next pass knows when the victims will have gone.
                 Err(_)
-                    if self.plan.preemptions[preemptions..].iter().any(|(_, mode)| *mode != PreemptMode::Suspend) =>
+                    if self.plan.preemptions[preemptions..]
+                        .iter()
+                        .any(|(_, mode, _)| *mode != PreemptMode::Suspend) =>
                 {
                     return;
                 }
@@ -277,10 +282,25 @@ impl<'a> Planner<'a> {
             .map(|partition| Placer::new(state, &job.spec, partition).depth)
             .max()
             .unwrap_or(1);
-        if self.timeline.rooms.has_cpus_of(job, depth) {
-            self.plan.resumptions.push(job.id);
+        let partition =
+            job.partition.as_ref().and_then(|name| state.config.partition(name)).filter(|_| job.has_yielded());
+        let is_within_limits = |partition| {
+            self.ledger
+                .breach(
+                    &state.rules(&job.spec, partition),
+                    &Demand::new(state, &job.spec, partition, &[], job.time_limit),
+                )
+                .is_none()
+        };
+        let fits = self.timeline.rooms.can_restore(job, depth);
+        match partition.is_none_or(is_within_limits) {
+            true if fits => self.plan.resumptions.push(job.id),
+            true => {}
+            // What it cannot have anyway, others may.
+            false => return,
         }
-        self.timeline.rooms.set_present(job, true, true);
+        self.timeline.rooms.set_present(job, !job.has_yielded(), true);
+        partition.into_iter().for_each(|_| self.ledger.set_present(job, true));
     }
 
     fn close_nodes(&mut self, job: &Job) {
@@ -305,7 +325,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The most leaf switches that it will take, and until when.
-    fn switches_wanted(&self, job: &Job) -> Option<(u32, Time)> {
+    pub(super) fn switches_wanted(&self, job: &Job) -> Option<(u32, Time)> {
         let (View { state, now, .. }, (most, seconds)) = (self.ranking.view, job.spec.request.switches?);
         let longest = state.config.settings.scheduling.max_switch_wait_seconds;
         Some((most, job.eligible?.plus_seconds(seconds.unwrap_or(longest).min(longest).into())))
@@ -331,9 +351,10 @@ impl<'a> Planner<'a> {
                 .max()
                 .flatten()
         };
-        // Only a job that states a limit is trusted to end soon.
-        let is_predicted =
-            state.config.settings.scheduling.priority == PriorityKind::Muster && limit != TimeLimit::Unlimited;
+        // Only a job that states a limit, and is not nice, is trusted to end soon.
+        let is_predicted = state.config.settings.scheduling.priority == PriorityKind::Muster
+            && limit != TimeLimit::Unlimited
+            && spec.nice <= 0;
         let likely_seconds = if is_predicted {
             state.expectation(spec, spec.request.minimum().cpus).mean_seconds as u64
         } else {
@@ -374,7 +395,9 @@ impl<'a> Planner<'a> {
                 self.timeline.promises.withdraw(component.id);
                 let starts = self.placers(component).into_iter().filter_map(|placer| {
                     let span = self.span(&component.spec, self.time_limit(&component.spec, placer.partition));
-                    self.timeline.earliest(&placer, now, span).map(|(start, claims)| (start, span, claims))
+                    self.timeline
+                        .earliest(&placer.within(&state.rules(&component.spec, placer.partition)), now, span)
+                        .map(|(start, claims)| (start, span, claims))
                 });
                 let is_near =
                     |start: Time| scheduling.window_seconds.is_none_or(|window| start <= now.plus_seconds(window));
@@ -542,8 +565,15 @@ impl<'a> Planner<'a> {
                 .then(|| self.ledger.breach(&rules, &Demand::new(state, spec, placer.partition, claims, limit)))?
         };
         breach(&[]).map_or(Ok(()), |breach| Err(Hitch::Limit(breach.into())))?;
-        let (placer, span) = (placer.within(&rules), self.span(spec, limit));
-        let claims = self.timeline.fit(&placer, now, span).ok_or(Hitch::NoRoom)?;
+        let (unbounded, placer, span) = (placer, placer.within(&rules), self.span(spec, limit));
+        let claims = self.timeline.fit(&placer, now, span).ok_or_else(|| {
+            // No amount of room helps one that cannot be laid out within its limits.
+            let (idle, all) = (Rooms::when_idle(state), &state.index.partitions[&placer.partition.name].nodes);
+            let when_idle = |placer: &Placer| placer.among(all).fit(&|node| idle.free(node, placer));
+            let is_too_narrow = placer.is_narrower_than(unbounded) && when_idle(&placer).is_none();
+            let passed = is_too_narrow.then(|| breach(&when_idle(unbounded)?)).flatten();
+            passed.map_or(Hitch::NoRoom, |breach| Hitch::Limit(breach.into()))
+        })?;
         let Some(passed) = breach(&claims) else { return Ok((claims, limit)) };
         // At a limit on nodes, it may still join those that the others have.
         let used = self.ledger.tally(&passed.holder).filter(|_| passed.limit.measure == Measure::Tres(NODES.into()));
@@ -565,6 +595,9 @@ impl<'a> Planner<'a> {
         let shares = self.timeline.rooms.occupy(placer, claims, until);
         self.timeline.promises.withdraw(job.id);
         let (billing, is_backfill) = (demand.tracked.get(BILLING), !self.waiting.is_empty());
+        // Its reservation may yet be extended.
+        let is_cut = job.spec.deadline.is_none() && time_limit == self.time_limit(&job.spec, partition);
+        let time_limit = if is_cut { partition.time_limit(job.spec.time_limit) } else { time_limit };
         self.plan.starts.push(Start {
             job: job.id,
             partition: partition.name.clone(),

@@ -2,44 +2,86 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, BinaryHeap, HashMap, HashSet},
+    sync::Arc,
 };
 
 use itertools::Itertools;
 use muster_schemas::{
     config::{PreemptBy, PreemptMode},
-    ids::JobId,
-    job::{Job, JobState, Stage, Suspension},
+    ids::{JobId, Uid},
+    job::{Job, JobSpec, JobState, Stage, Suspension},
     request::Tenure,
+    resources::Resources,
+    time::Time,
 };
 
 use super::{View, placement::Placer, planner::Planner};
+use crate::state::Class;
 
 /// Past this many nodes looked at, a victim whose room the job would take is kept without looking for room elsewhere.
 const SPARING_EFFORT: u64 = 200_000;
+
+/// A running job that holds something which another lacks, by what is known without looking it up. The least goes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    is_staying: bool,
+    level: u32,
+    latest: Reverse<(Time, JobId)>,
+    /// Jobs of one kind are as good as each other, and no more than so many of them are likely to help.
+    kind: (usize, usize, Uid),
+    enough: u64,
+}
 
 #[derive(Clone, Copy)]
 struct Victim<'a> {
     job: &'a Job,
     /// Off: it is on its way out already.
     mode: PreemptMode,
-    level: u32,
 }
 
 impl<'a> Planner<'a> {
+    fn own_level(&self, placer: &Placer) -> u32 {
+        self.ranking.level_by(placer.spec, placer.partition, |holder| self.ledger.tally(holder), |_| 0)
+    }
+
+    /// The first of the site's ways that will do. A suspended job's memory is free only on the books.
+    fn method(&self, placer: &Placer, job: &Job) -> PreemptMode {
+        let needed =
+            placer.spec.request.chunks.iter().map(|chunk| chunk.least_on_a_node().memory_mb).max().unwrap_or(0);
+        let has_memory = |share: &muster_schemas::request::Share| {
+            self.ranking.standing.free_memory_mb.get(share.host()).is_none_or(|free| *free >= needed)
+        };
+        let will_do = |mode: &PreemptMode| match mode {
+            PreemptMode::Suspend => job.shares.iter().all(has_memory),
+            PreemptMode::Requeue => job.spec.batch.is_some() && job.spec.may_requeue(),
+            _ => true,
+        };
+        self.ranking.view.state.config.site.methods.iter().copied().find(will_do).unwrap_or_default()
+    }
+
     /// How the running job would make way for this one, if it may be made to.
-    fn victim(&mut self, placer: &Placer, job: &'a Job) -> Option<Victim<'a>> {
+    fn victim(&mut self, placer: &Placer, own_level: u32, job: &'a Job) -> Option<Victim<'a>> {
         let View { state, now, .. } = self.ranking.view;
         let (scheduling, qos) = (&state.config.settings.scheduling, state.accounts.qos.get(&*job.spec.qos));
         let partition = state.config.partition(job.partition.as_ref()?)?;
-        let level = self.ranking.level(&job.spec, partition);
-        if job.state == JobState::Completing || job.preempted.is_some() {
-            return Some(Victim { job, mode: PreemptMode::Off, level });
+        if job.is_leaving() {
+            return Some(Victim { job, mode: PreemptMode::Off });
         }
-        let (is_lower, own_mode) = match scheduling.preempt_by? {
-            PreemptBy::Tier => (level < placer.partition.policy.tier.into(), partition.policy.preempt_mode),
+        let (is_lower, own_mode) = match state.index.preempt_by? {
+            PreemptBy::Tier => (true, partition.policy.preempt_mode),
             PreemptBy::Qos => {
                 (state.accounts.qos.get(&*placer.spec.qos)?.preempts.contains(&*job.spec.qos), qos?.preempt_mode)
+            }
+            PreemptBy::Level => {
+                // It must not come out above the other by going.
+                let relief =
+                    |measure: &muster_schemas::quota::Measure| measure.tres().map_or(1, |name| job.tracked().get(name));
+                (
+                    self.ranking.level_by(&job.spec, partition, |holder| self.ledger.tally(holder), relief)
+                        <= own_level,
+                    Some(self.method(placer, job)),
+                )
             }
         };
         let mode = own_mode.unwrap_or(scheduling.preempt_mode);
@@ -57,53 +99,115 @@ impl<'a> Planner<'a> {
             }
             _ => {}
         }
-        Some(Victim { job, mode, level })
+        Some(Victim { job, mode })
     }
 
     fn set_present(&mut self, victim: &Victim, present: bool) {
-        let only_cpus = victim.mode == PreemptMode::Suspend;
+        let only_cpus = victim.mode == PreemptMode::Suspend && !self.ranking.view.state.suspension_frees_all();
         self.timeline.rooms.set_present(victim.job, only_cpus, present);
         if !only_cpus {
             self.ledger.set_present(victim.job, present);
         }
     }
 
-    /// Those that hold anything that the job lacks: first those that are leaving, then the lowest and latest.
-    fn candidates_to_displace(&mut self, placer: &Placer) -> Vec<Victim<'a>> {
-        let state = self.ranking.view.state;
-        let pool = (!placer.spec.request.licenses.named.is_empty()).then(|| state.index.pool_number());
-        let tenants = placer
-            .wanted_nodes()
-            .chain(pool)
-            .flat_map(|node| state.index.place(node).tenants.keys().map(|(_, id)| *id));
-        let counted = state
-            .rules(placer.spec, placer.partition)
-            .into_iter()
-            .filter_map(|rule| state.index.tallies.get(&rule.holder));
-        let ids = tenants
-            .chain(counted.flat_map(|tally| tally.running.iter().copied()))
-            .sorted_unstable()
-            .dedup()
-            .collect_vec();
-        self.timeline.work.set(self.timeline.work.get() + ids.len() as u64);
-        let mut victims = ids.into_iter().filter_map(|id| self.victim(placer, &state.jobs[&id])).collect_vec();
-        victims.sort_by_key(|victim| {
-            (victim.mode != PreemptMode::Off, victim.level, Reverse((victim.job.started, victim.job.id)))
-        });
-        victims
+    /// Those of a lower level, or on their way out, that hold anything that the job lacks.
+    fn candidates_to_displace(&mut self, placer: &Placer, own_level: u32) -> Vec<Reverse<Candidate>> {
+        let (View { state, now, .. }, request) = (self.ranking.view, &placer.spec.request);
+        let (wanted, limit) = (request.totals(), self.time_limit(placer.spec, placer.partition));
+        let (span, rules) = (self.span(placer.spec, limit), state.rules(placer.spec, placer.partition));
+        let (mut all, mut last) = (Vec::new(), None);
+        let mut consider = |place,
+                            id,
+                            spec: &Arc<JobSpec>,
+                            partition: &muster_schemas::ids::Name,
+                            held: &Resources,
+                            started,
+                            is_staying: bool| {
+            // Neighbours are mostly alike.
+            last.take_if(|(class, place, _): &mut (Class, muster_schemas::ids::Name, u32)| {
+                place != partition || !(Arc::ptr_eq(&class.0, spec) || *class == Class(spec.clone()))
+            });
+            let find = || {
+                (
+                    Class(spec.clone()),
+                    partition.clone(),
+                    state.config.partition(partition).map_or(u32::MAX, |own| self.ranking.level(spec, own)),
+                )
+            };
+            let level = last.get_or_insert_with(find).2;
+            if level < own_level || !is_staying {
+                let enough = held
+                    .by_name()
+                    .filter(|(_, amount)| *amount > 0)
+                    .map(|(name, amount)| wanted.get(name).div_ceil(amount))
+                    .fold(1, u64::max);
+                all.push(Reverse(Candidate {
+                    is_staying,
+                    level,
+                    latest: Reverse((started, id)),
+                    kind: (place, Arc::as_ptr(&spec.request) as usize, spec.owner.uid),
+                    enough,
+                }));
+            }
+        };
+        let lacks_nodes =
+            super::topology::arrange(placer, &|node| self.timeline.least(node, placer, now, span)).is_none();
+        let pool = (!self.timeline.has_licenses(placer, now, span)).then(|| state.index.pool_number());
+        for node in lacks_nodes.then(|| placer.wanted_nodes()).into_iter().flatten().chain(pool) {
+            for ((_, id), job) in &state.index.place(node).tenants {
+                consider(node, *id, &job.spec, &job.partition, &job.resources, job.started, !job.is_leaving);
+            }
+        }
+        // If it may use every node, those that count for a limit are among the tenants.
+        let is_covered = lacks_nodes && placer.wanted_nodes().count() == state.index.nodes.len();
+        for id in rules
+            .iter()
+            .filter(|_| !is_covered)
+            .filter_map(|rule| state.index.tallies.get(&rule.holder))
+            .flat_map(|tally| &tally.running)
+        {
+            let job = &state.jobs[id];
+            let (partition, is_staying) = (job.partition.clone().unwrap_or_default(), !job.is_leaving());
+            consider(
+                usize::MAX,
+                *id,
+                &job.spec,
+                &partition,
+                &job.tracked(),
+                job.started.unwrap_or_default(),
+                is_staying,
+            );
+        }
+        self.timeline.work.set(self.timeline.work.get() + all.len() as u64);
+        all
     }
 
     /// A set of which none can be spared. They are left off their nodes.
     fn choose_victims(&mut self, placer: &Placer) -> Option<Vec<Victim<'a>>> {
-        let (state, candidates, mut taken) = (self.ranking.view.state, self.candidates_to_displace(placer), 0);
+        let (state, own_level) = (self.ranking.view.state, self.own_level(placer));
+        let mut untried = BinaryHeap::from(self.candidates_to_displace(placer, own_level));
+        let (mut taken, mut spare, mut counts, mut seen) =
+            (Vec::new(), Vec::new(), HashMap::<_, u64>::new(), HashSet::new());
+        let mut is_sparing = true;
         let claims = loop {
-            let more = &candidates[taken..candidates.len().min(2 * taken + 1)];
-            if more.is_empty() {
-                candidates.iter().for_each(|victim| self.set_present(victim, true));
-                return None;
+            let before = taken.len();
+            while let Some(Reverse(candidate)) = (taken.len() <= 2 * before).then(|| untried.pop()).flatten() {
+                let (count, Reverse((_, id))) = (counts.entry(candidate.kind).or_default(), candidate.latest);
+                if is_sparing && *count >= candidate.enough {
+                    spare.push(Reverse(candidate));
+                } else if let Some(victim) =
+                    seen.insert(id).then(|| self.victim(placer, own_level, &state.jobs[&id])).flatten()
+                {
+                    *count += 1;
+                    self.set_present(taken.push_mut(victim), false);
+                }
             }
-            more.iter().for_each(|victim| self.set_present(victim, false));
-            taken += more.len();
+            if taken.len() == before && spare.is_empty() {
+                taken.iter().for_each(|victim| self.set_present(victim, true));
+                return None;
+            } else if taken.len() == before {
+                (untried, is_sparing) = (std::mem::take(&mut spare).into(), false);
+            }
             if let Ok((claims, _)) = self.find_room(placer) {
                 break claims;
             }
@@ -118,7 +222,7 @@ impl<'a> Planner<'a> {
         );
         let mut needed = Vec::new();
         // Those elsewhere go back first, and then the most valuable.
-        for victim in candidates[..taken].iter().rev().sorted_by_key(|victim| is_in_the_way(victim)) {
+        for victim in taken.iter().rev().sorted_by_key(|victim| is_in_the_way(victim)) {
             self.set_present(victim, true);
             let may_look_further = is_in_the_way(victim) && self.timeline.work.get() < begun + SPARING_EFFORT;
             if self.find_room(&placer.among(&pinned)).is_err() && !(may_look_further && self.find_room(placer).is_ok())
@@ -130,17 +234,21 @@ impl<'a> Planner<'a> {
         Some(needed)
     }
 
+    /// What it would have once others have made way, if they can. Nothing changes, but for when to wake.
+    pub(super) fn room_after_preemption(&mut self, placer: &Placer) -> Option<Vec<super::placement::Claim>> {
+        let victims = self.choose_victims(placer)?;
+        let room = self.find_room(placer).ok();
+        victims.iter().for_each(|victim| self.set_present(victim, true));
+        room.map(|(claims, _)| claims)
+    }
+
     /// It starts at once if its victims are only suspended. Otherwise they are ended, and it waits.
     pub(super) fn start_by_preemption(&mut self, job: &'a Job) -> Option<()> {
         let state = self.ranking.view.state;
-        let lowest = state
-            .config
-            .partitions
-            .iter()
-            .map(|partition| self.ranking.level(&muster_schemas::job::JobSpec::default(), partition))
-            .min();
-        let mut placers = state.config.settings.scheduling.preempt_by.map(|_| self.placers(job))?;
-        placers.retain(|placer| Some(self.ranking.level(&job.spec, placer.partition)) > lowest);
+        let tiers = state.config.partitions.iter().map(|partition| u32::from(partition.policy.tier));
+        let lowest = tiers.filter(|_| state.index.preempt_by == Some(PreemptBy::Tier)).min().unwrap_or(0);
+        let mut placers = state.index.preempt_by.map(|_| self.placers(job))?;
+        placers.retain(|placer| self.own_level(placer) > lowest);
         if placers.is_empty() || !self.may_examine(job) {
             return None;
         }
@@ -155,7 +263,7 @@ impl<'a> Planner<'a> {
             displaced
                 .iter()
                 .filter(|victim: &&&Victim| victim.mode != PreemptMode::Off)
-                .map(|victim| (victim.job.id, victim.mode)),
+                .map(|victim| (victim.job.id, victim.mode, job.id)),
         );
         let Some((claims, limit)) = room else {
             victims.iter().for_each(|victim| self.set_present(victim, true));

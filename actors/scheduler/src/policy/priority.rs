@@ -16,8 +16,8 @@ use muster_schemas::{
     time::Time,
 };
 
-use super::{View, fair_tree, partitions};
-use crate::state::Rank;
+use super::{View, fair_tree, levels, partitions};
+use crate::state::{Holder, Rank, Tally};
 
 const BASIC_TOP: f64 = 0xffff_0000u32 as f64;
 /// Under `priority/muster`, a job has these points less so many for each doubling of its cost.
@@ -36,9 +36,16 @@ pub struct Standing {
     top_association: u32,
     top_qos: u32,
     qos_levels: BTreeMap<Name, u32>,
+    lowest_level: u32,
+    /// What each host last said that it really has free.
+    pub free_memory_mb: std::collections::HashMap<Name, u64>,
 }
 
 impl Standing {
+    pub fn forget(&mut self) {
+        self.as_of = None;
+    }
+
     pub fn refresh(&mut self, view: View) {
         let (accounts, scheduling) = (&view.state.accounts, &view.state.config.settings.scheduling);
         let is_current = |(time, version): (Time, u64)| {
@@ -56,6 +63,8 @@ impl Standing {
                     .unwrap_or(0),
                 top_qos: accounts.qos.values().map(|qos| qos.priority).max().unwrap_or(0),
                 qos_levels: accounts.preemption_levels().unwrap_or_default(),
+                lowest_level: levels::floor(&view.state.config),
+                free_memory_mb: std::mem::take(&mut self.free_memory_mb),
             };
         }
     }
@@ -117,7 +126,7 @@ impl Ranking<'_> {
                 NODES => (spec.request.min_nodes().into(), members.nodes.len() as u64),
                 _ => (
                     least.get(name) + spec.request.licenses.get(name),
-                    members.capacity.get(name) + scheduling.licenses.get(name),
+                    members.capacity.get(name) + state.config.licenses().get(name),
                 ),
             };
             factors.tres.insert(name.clone(), normal("no_normal_tres", own as f64, all as f64));
@@ -177,7 +186,20 @@ impl Ranking<'_> {
 
     /// A job may displace only those of a lower one.
     pub fn level(&self, spec: &JobSpec, partition: &PartitionConfig) -> u32 {
-        match self.view.state.config.settings.scheduling.preempt_by {
+        self.level_by(spec, partition, |holder| self.view.state.index.tallies.get(holder), |_| 0)
+    }
+
+    /// The same, with other use than that at present.
+    pub fn level_by<'t>(
+        &self,
+        spec: &JobSpec,
+        partition: &PartitionConfig,
+        tally: impl Fn(&Holder) -> Option<&'t Tally>,
+        relief: impl Fn(&muster_schemas::quota::Measure) -> u64,
+    ) -> u32 {
+        match self.view.state.index.preempt_by {
+            Some(PreemptBy::Level) => levels::level(&self.view.state.config, spec, partition, tally, relief)
+                .saturating_sub(self.standing.lowest_level),
             Some(PreemptBy::Tier) => partition.policy.tier.into(),
             Some(PreemptBy::Qos) => self.standing.qos_levels.get(&*spec.qos).copied().unwrap_or(0),
             None => 0,
@@ -187,6 +209,7 @@ impl Ranking<'_> {
     pub fn place(&self, spec: &JobSpec, rank: Rank) -> Option<Place> {
         let place = |partition: &PartitionConfig| Place {
             level: self.level(spec, partition),
+            has_evicted: !rank.is_ordinary,
             has_reservation: spec.reservation.is_some(),
             tier: partition.policy.tier,
             score: (self.score(spec, partition, &rank) * 1024.0) as i64,
@@ -200,6 +223,8 @@ impl Ranking<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub level: u32,
+    /// The room that its victims leave is its own.
+    has_evicted: bool,
     has_reservation: bool,
     tier: u16,
     score: i64,

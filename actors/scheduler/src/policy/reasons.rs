@@ -205,6 +205,9 @@ impl<'a> Explainer<'a> {
             (_, Some(_)) => Reason::Dependency,
             _ if job.begin.is_some() => Reason::BeginTime,
             _ if throttle_room(state, job) == 0 => Reason::JobArrayTaskLimit,
+            _ if let Some(breach) = super::limits::joint_breach(self.ranking.view, job) => {
+                Reason::Limit(breach.limit.reason().into())
+            }
             _ => self
                 .hindrance(&job.spec)
                 .unwrap_or_else(|| if self.is_first(leader) { Reason::Resources } else { Reason::Priority }),

@@ -97,12 +97,27 @@ impl<'a> Rooms<'a> {
             let share = room.carve(name.unwrap_or(&placer.partition.name), claim.tasks, claim.resources, placer.tenure);
             room.enter(&share, true);
             let (spec, partition) = (placer.spec.clone(), placer.partition.name.clone());
-            planned.push((until, Tenant { spec, partition, resources: share.resources.clone(), tenure: share.tenure }));
+            planned.push((
+                until,
+                Tenant {
+                    spec,
+                    partition,
+                    resources: share.resources.clone(),
+                    tenure: share.tenure,
+                    started: Time::default(),
+                    is_leaving: false,
+                },
+            ));
             let (used, all) = (
                 placer.spec.request.chunks[0].shape.threads_per_core as u16,
                 nodes.get(claim.node)?.cpus_in(muster_schemas::config::Unit::Core) as u16,
             );
-            Some(Share { threads: (1..all).contains(&used).then_some((used, all)), ..share })
+            Some(Share {
+                threads: (1..all).contains(&used).then_some((used, all)),
+                served_by: nodes[claim.node].host.clone(),
+                by_chunk: claim.by_chunk,
+                ..share
+            })
         });
         shares.collect()
     }
@@ -123,12 +138,11 @@ impl<'a> Rooms<'a> {
         }
     }
 
-    pub fn has_cpus_of(&self, job: &Job, depth: u32) -> bool {
+    /// Whether a suspended job can have back what it gave up.
+    pub fn can_restore(&self, job: &Job, depth: u32) -> bool {
         self.state.index.places_of(job).all(|(number, share)| {
-            self.changed
-                .get(&number)
-                .map_or(&self.state.index.place(number).room, |(room, _)| room)
-                .has_cpus_of(&share, depth)
+            let room = self.changed.get(&number).map_or(&self.state.index.place(number).room, |(room, _)| room);
+            room.has_cpus_of(&share, depth) && (!job.has_yielded() || share.resources.fits_in(&room.free(depth)))
         })
     }
 

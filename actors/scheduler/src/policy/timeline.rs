@@ -165,8 +165,8 @@ impl Timeline<'_> {
         let licenses = Some(&placer.spec.request.licenses).filter(|wanted| !wanted.named.is_empty());
         claims.extend(licenses.map(|wanted| Claim {
             node: self.view.state.index.pool_number(),
-            tasks: 0,
             resources: wanted.clone(),
+            ..Claim::default()
         }));
         Some(claims)
     }

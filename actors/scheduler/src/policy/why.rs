@@ -68,11 +68,11 @@ impl Teller<'_> {
             (JobState::Completing, ..) => {
                 format!("Its last processes, or the site's epilog, are still ending on {nodes}.")
             }
-            (_, Some(Suspension::Displaced), _) => format!(
+            (_, Some(Suspension::Displaced | Suspension::Yielded), _) => format!(
                 "A more urgent job has its CPUs on {nodes}. It resumes when they are free, and its clock stands still."
             ),
             (_, Some(Suspension::Sliced), _) => format!("It takes turns with other jobs on its CPUs on {nodes}."),
-            (_, Some(Suspension::Ordered), _) => {
+            (_, Some(Suspension::Ordered | Suspension::OrderedToYield), _) => {
                 format!("An administrator suspended it: `scontrol resume {}` lets it go on.", job.id)
             }
             (.., Some((_, until, _))) => format!("It is being preempted, and has until {}.", self.time(until)),
@@ -106,12 +106,15 @@ impl Teller<'_> {
             (.., Reason::JobArrayTaskLimit) => {
                 format!("Its array may run {} tasks at once, and does.", job.throttle().unwrap_or(0))
             }
+            _ if let Some(breach) = super::limits::joint_breach(self.view, job) => {
+                format!("With its other components, {}.", self.breach(&breach))
+            }
             _ => return forecast::ahead_of(self.ranking, Some(leader.id), |planner| self.shortage(planner, job)),
         };
         vec![plain]
     }
 
-    fn shortage(&self, planner: &Planner, job: &Job) -> Vec<String> {
+    fn shortage(&self, planner: &mut Planner, job: &Job) -> Vec<String> {
         let (state, spec, mut lines, mut is_in_line) = (self.view.state, &job.spec, Vec::new(), false);
         for partition in partitions(state, spec) {
             let placer = Placer::new(state, spec, partition);
@@ -121,10 +124,16 @@ impl Teller<'_> {
                 (_, Err(Hitch::Limit(breach))) => self.breach(&breach),
                 (_, found) => {
                     is_in_line = true;
-                    if found.is_ok() {
-                        "there is room for it, and it starts when those ahead of it have".into()
-                    } else {
-                        self.nodes(planner, &placer)
+                    match (found.is_ok(), planner.switches_wanted(job)) {
+                        (true, Some((most, until))) => {
+                            return vec![format!(
+                                "There is room, but it waits until {} for nodes beneath at most {most} switches.",
+                                self.time(until)
+                            )];
+                        }
+                        (true, None) => "there is room for it, and it starts when those ahead of it have".into(),
+                        (false, _) if let Some(news) = self.preemption(planner, &placer) => return vec![news],
+                        (false, _) => self.nodes(planner, &placer),
                     }
                 }
             };
@@ -134,13 +143,26 @@ impl Teller<'_> {
             lines.push(self.ahead(job));
             lines.push(match planner.estimate(spec, self.view.now).map(|estimate| estimate.start) {
                 Some(start) if start.seconds_since(self.view.now) < super::YEAR_SECONDS / 2 => {
-                    format!("Expected start: {} at the latest, unless more urgent jobs come.", self.time(start))
+                    let rivals = if state.config.settings.scheduling.priority == muster_schemas::config::PriorityKind::Muster { "more urgent or shorter" } else { "more urgent" };
+ format!("Expected start: {} at the latest, unless {rivals} jobs come.", self.time(start))
                 }
-                _ => "Its start cannot be foreseen: what is in its way has no time limit.".into(),
+                Some(_) => "Its start cannot be foreseen: what is in its way has no time limit.".into(),
+ None => "Its start cannot be foreseen: it needs nodes that are out of service, or its time limit fits no gap between reservations.".into(),
             });
         }
         lines.extend(self.alternative(planner, spec).map(|options| format!("It would start now with {options}.")));
         lines
+    }
+
+    fn preemption(&self, planner: &mut Planner, placer: &Placer) -> Option<String> {
+        (self.ranking.level(placer.spec, placer.partition) > 0).then_some(())?;
+        planner.plan.wake = None;
+        let has_victims = planner.room_after_preemption(placer).is_some();
+        let spared = planner
+            .plan
+            .wake
+            .map(|until| format!("Jobs that it may preempt are exempt from that until {}.", self.time(until)));
+        has_victims.then(|| "Other jobs are making way for it, and it starts when they have gone.".into()).or(spared)
     }
 
     fn breach(&self, Breach { limit, holder, used, wanted }: &Breach) -> String {
@@ -176,8 +198,12 @@ impl Teller<'_> {
                 .map(|(_, id)| &state.jobs[id])
                 .filter(|job| job.spec.request.licenses.named.keys().any(|name| request.licenses.get(name) > 0));
             let (wanted, holders) = (quota::format_licenses(&request.licenses), holders.collect_vec());
+            let reserved = timeline
+                .meeting(state.index.pool_number(), now, now.plus_seconds(span.seconds))
+                .map(|other| format!(", and reserved by {}", other.name))
+                .join("");
             return format!(
-                "it needs the licenses {wanted}, which are reserved or in use by {}",
+                "it needs the licenses {wanted}, which are in use by {}{reserved}",
                 self.some(holders.len(), holders.into_iter())
             );
         }
@@ -188,6 +214,7 @@ impl Teller<'_> {
             _ if !wanted.contains(node) => "not of the kind that it asks for",
             _ if !state.index.nodes[*node].usable => "down or drained",
             None => "kept for another user",
+            Some(free) if free.cpus < least.cpus && free.memory_mb < least.memory_mb => "short of CPUs and memory",
             Some(free) if free.cpus < least.cpus => "short of CPUs",
             Some(free) if free.memory_mb < least.memory_mb => "short of memory",
             free if !has_room(*node, free.clone()) => "partly in use",

@@ -14,6 +14,8 @@ use muster_schemas::{
 
 use super::{Class, Consequence, Receipt, State, index::blobs_of_job};
 
+const DISPLACEMENTS_KEPT: usize = 256;
+
 impl State {
     /// How much longer than its job a submission is remembered: longer than a client retries.
     pub const RECEIPT_LIFE: Duration = Duration::from_secs(180);
@@ -69,6 +71,14 @@ impl State {
             Change::ControllerProgramEnded { job } => {
                 let is_ending = self.jobs.get(job).is_some_and(|job| job.stage == Stage::ControllerEpilog);
                 self.enter_stage(at, *job, if is_ending { Stage::Over } else { Stage::Prolog })
+            }
+            Change::JobDisplaced { job, by } => {
+                for id in [*job, *by] {
+                    self.change_job(id, at, |own| {
+                        own.displacements.drain(..own.displacements.len().saturating_sub(DISPLACEMENTS_KEPT - 1));
+                        own.displacements.push((at, *job, *by));
+                    });
+                }
             }
             Change::AlarmRang { job, alarm } => self.change_job(*job, at, |job| job.rung.push(*alarm)),
             Change::JobSuspended { job, cause } => self.suspend(at, *job, *cause),
@@ -127,9 +137,10 @@ impl State {
 
     fn change_node(&mut self, name: &Name, change: impl FnOnce(&mut NodeStatus)) {
         change(self.node_status.entry(name.clone()).or_default());
-        let usable = self.is_usable(name);
-        if let Some(number) = self.index.node_numbers.get(name).copied() {
-            self.index.nodes[number].usable = usable;
+        let config = self.config.clone();
+        let served = self.index.served.get(name).into_iter().flatten();
+        for number in served.chain(self.index.node_numbers.get(name)).copied().collect::<Vec<_>>() {
+            self.index.nodes[number].usable = self.is_usable(&config.nodes[number]);
             self.index.review_openness(number);
         }
     }
@@ -291,5 +302,14 @@ impl State {
 
 fn next_attempt(job: &Job, at: Time) -> Job {
     let (spec, array) = (job.spec.clone(), job.array.clone());
-    Job { id: job.id, spec, array, attempt: job.attempt + 1, hold: job.hold, submitted: at, ..Job::default() }
+    Job {
+        id: job.id,
+        spec,
+        array,
+        attempt: job.attempt + 1,
+        hold: job.hold,
+        submitted: at,
+        displacements: job.displacements.clone(),
+        ..Job::default()
+    }
 }

@@ -33,6 +33,8 @@ pub struct Index {
     /// In the order of the configuration's nodes.
     pub nodes: Vec<NodeEntry>,
     pub node_numbers: HashMap<Name, usize>,
+    /// The other nodes that a node's daemon serves.
+    pub served: HashMap<Name, Vec<usize>>,
     pub partitions: HashMap<Name, Members>,
     /// The cluster's licenses, as if they were one more node.
     pool: NodeEntry,
@@ -43,6 +45,7 @@ pub struct Index {
     /// The suspended jobs that resume when they can.
     pub displaced: BTreeSet<JobId>,
     pub backlog: Backlog,
+    pub preempt_by: Option<muster_schemas::config::PreemptBy>,
     /// Only while limits are enforced, by these rules.
     pub tallies: BTreeMap<Holder, Tally>,
     limits: Option<(Arc<Accounts>, Arc<Config>)>,
@@ -77,6 +80,8 @@ pub struct Tenant {
     pub partition: Name,
     pub resources: Resources,
     pub tenure: Tenure,
+    pub started: Time,
+    pub is_leaving: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -114,7 +119,16 @@ impl Ord for Class {
             return Ordering::Equal;
         }
         fn key(spec: &JobSpec) -> impl Ord {
-            let standing = (spec.owner.uid, &spec.account, &spec.qos, spec.nice, spec.priority, &spec.reservation);
+            let standing = (
+                spec.owner.uid,
+                spec.owner.gid,
+                &spec.wckey,
+                &spec.account,
+                &spec.qos,
+                spec.nice,
+                spec.priority,
+                &spec.reservation,
+            );
             (spec.time_limit, spec.min_time, spec.deadline, standing, &spec.partitions, spec.component)
         }
         let requests = || {
@@ -145,6 +159,8 @@ impl Eq for Class {}
 /// A job's place in its class, where lower goes first, and the times that its priority depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
+    /// No other job has been ended to make room for it.
+    pub is_ordinary: bool,
     pub family: JobId,
     first_task: u32,
     pub job: JobId,
@@ -159,7 +175,10 @@ impl Rank {
     pub fn of(job: &Job, now: Time) -> Self {
         let first_task = job.array.as_ref().and_then(|part| part.tasks.first()).unwrap_or(0);
         let (eligible, due) = (job.eligible.unwrap_or(now), job.outlook.map(|(_, due)| due));
-        Self { family: job.family(), first_task, job: job.id, submitted: job.submitted, eligible, due }
+        let is_ordinary = job.displacements.last().is_none_or(|(at, _, by)| {
+            *by != job.id || *at < job.submitted.max(job.eligible.unwrap_or_default()) || job.array.is_some()
+        });
+        Self { is_ordinary, family: job.family(), first_task, job: job.id, submitted: job.submitted, eligible, due }
     }
 }
 
@@ -229,8 +248,12 @@ impl Index {
         }
         if job.state.holds_resources() {
             include(&mut self.holding_resources, job.id, present);
-            include(&mut self.displaced, job.id, present && job.suspension == Some(Suspension::Displaced));
-            for (number, share) in self.places_of(job).collect::<Vec<_>>() {
+            include(
+                &mut self.displaced,
+                job.id,
+                present && matches!(job.suspension, Some(Suspension::Displaced | Suspension::Yielded)),
+            );
+            for (number, share) in self.places_of(job).filter(|_| !job.has_yielded()).collect::<Vec<_>>() {
                 self.enter_share(number, job, &share, present);
             }
         }
@@ -280,7 +303,17 @@ impl Index {
             let resources =
                 Resources { cpus: if has_cpus { share.resources.cpus } else { 0 }, ..share.resources.clone() };
             let (spec, partition) = (job.spec.clone(), job.partition.clone().unwrap_or_default());
-            node.tenants.insert(key, Tenant { spec, partition, resources, tenure: share.tenure });
+            node.tenants.insert(
+                key,
+                Tenant {
+                    spec,
+                    partition,
+                    resources,
+                    tenure: share.tenure,
+                    started: job.started.unwrap_or_default(),
+                    is_leaving: job.is_leaving(),
+                },
+            );
         } else {
             node.tenants.remove(&key);
         }
@@ -356,13 +389,17 @@ impl State {
             nodes: nodes.iter().map(|node| self.node_entry(node)).collect(),
             node_numbers: nodes.iter().enumerate().map(|(number, node)| (node.name.clone(), number)).collect(),
             job_tokens: self.receipts.iter().map(|receipt| ((receipt.uid, receipt.token), receipt.job)).collect(),
-            pool: NodeEntry { room: Room::empty(scheduling.licenses.clone()), usable: true, ..NodeEntry::default() },
+            pool: NodeEntry { room: Room::empty(self.config.licenses()), usable: true, ..NodeEntry::default() },
             cpus: nodes.iter().map(|node| node.resources.cpus).sum(),
             open: FixedBitSet::with_capacity(nodes.len()),
-            limits: scheduling.enforces("limits").then(|| (self.accounts.clone(), self.config.clone())),
+            preempt_by: self.config.preempt_by(),
+            limits: self.config.has_limits().then(|| (self.accounts.clone(), self.config.clone())),
             ..Index::default()
         };
-        (0..nodes.len()).for_each(|number| index.review_openness(number));
+        for (number, node) in nodes.iter().enumerate() {
+            index.review_openness(number);
+            node.host.iter().for_each(|host| index.served.entry(host.clone()).or_default().push(number));
+        }
         index.enter_reservations(self.reservations.values());
         for (place, switch) in scheduling.switches.iter().enumerate() {
             switch
@@ -398,11 +435,12 @@ impl State {
         if !self.config.settings.count_memory {
             capacity.memory_mb = BOUNDLESS;
         }
-        NodeEntry { room: Room::empty(capacity), usable: self.is_usable(&node.name), ..NodeEntry::default() }
+        NodeEntry { room: Room::empty(capacity), usable: self.is_usable(node), ..NodeEntry::default() }
     }
 
-    pub(super) fn is_usable(&self, node: &str) -> bool {
-        self.node_status.get(node).is_some_and(|status| status.responding && status.drain.is_none())
+    pub(super) fn is_usable(&self, node: &NodeConfig) -> bool {
+        self.node_status.get(node.host()).is_some_and(|status| status.responding)
+            && self.node_status.get(&node.name).is_none_or(|status| status.drain.is_none())
     }
 
     pub(super) fn change_job(&mut self, id: JobId, at: Time, change: impl FnOnce(&mut Job)) {

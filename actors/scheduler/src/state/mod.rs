@@ -31,7 +31,7 @@ use muster_schemas::{
 };
 pub use room::Room;
 use serde::{Deserialize, Serialize};
-pub use tallies::{Holder, Rule, Tally, holders, qos_of};
+pub use tallies::{Holder, Rule, Tally, holders, qos_of, quotas};
 pub use usage::{Payer, WALL};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -103,12 +103,17 @@ pub enum Consequence {
 }
 
 impl State {
+    pub fn suspension_frees_all(&self) -> bool {
+        self.index.preempt_by == Some(muster_schemas::config::PreemptBy::Level)
+            && !self.config.site.suspension_frees_only_cpus
+    }
+
     pub fn next_job(&self) -> JobId {
         JobId((self.last_job.0 + 1).max(self.config.settings.first_job_id))
     }
 
     /// The limits that are in force for a job in this partition.
-    pub fn rules(&self, spec: &JobSpec, partition: &PartitionConfig) -> Vec<Rule<'_>> {
+    pub fn rules<'a>(&'a self, spec: &JobSpec, partition: &'a PartitionConfig) -> Vec<Rule<'a>> {
         tallies::rules(&self.accounts, &self.config, spec, partition)
     }
 

@@ -76,6 +76,6 @@ impl Room {
             Tenure::Shared => loads.k_smallest(count).map(|(_, id)| id).sorted().collect(),
             _ => loads.filter(|(load, _)| **load == 0).take(count).map(|(_, id)| id).collect(),
         };
-        Share { node: node.clone(), tasks, resources, cpu_ids, tenure, threads: None }
+        Share { node: node.clone(), tasks, resources, cpu_ids, tenure, ..Share::default() }
     }
 }

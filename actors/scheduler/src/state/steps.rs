@@ -47,7 +47,8 @@ impl State {
             Stage::Work | Stage::ControllerProlog => return,
         };
         let key = StepKey { job: id, attempt: job.attempt, step };
-        let shares = job.shares.iter().take(nodes).map(|share| Share { tasks: 1, ..share.clone() }).collect();
+        let shares =
+            job.on_hosts().shares.iter().take(nodes).map(|share| Share { tasks: 1, ..share.clone() }).collect();
         self.start_step(at, key, Token::default(), spec, shares);
     }
 
@@ -128,7 +129,9 @@ impl State {
         let (config, mut consequence) = (self.config.clone(), None);
         self.change_job(id, at, |job| {
             let timed_out = job.outcome.is_some_and(|outcome| outcome.state == JobState::Timeout);
-            let was_in_time = timed_out && end.at.is_some() && job.deadline().is_some_and(|deadline| ended < deadline);
+            let was_in_time = timed_out
+                && end.at.is_some()
+                && job.deadline().is_some_and(|deadline| ended < deadline && deadline <= at);
             if job.outcome.is_none() || was_in_time {
                 let step_ran_out = !exit.is_success() && job.derived_exit == Exit::OUT_OF_MEMORY;
                 job.exit = if step_ran_out { Exit::OUT_OF_MEMORY } else { exit };

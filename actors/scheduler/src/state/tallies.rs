@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use muster_schemas::{
     accounts::{Accounts, Key, Qos, QosFlag},
-    config::{Config, PartitionConfig},
+    config::{Config, PartitionConfig, Quota, Whom},
     ids::{JobId, Name, Uid},
     job::{Job, JobSpec},
     quota::{Measure, Scope},
@@ -19,6 +19,8 @@ pub enum Holder {
     Qos(Name),
     QosUser(Name, Uid),
     QosAccount(Name, String),
+    /// In one partition, or in all.
+    Quota(Option<Name>, Whom, Name),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -107,12 +109,26 @@ fn every_rule<'a>(accounts: &'a Accounts, spec: &JobSpec, partition: &PartitionC
     rules
 }
 
+pub fn quotas<'a>(
+    config: &'a Config,
+    spec: &JobSpec,
+    partition: &'a PartitionConfig,
+) -> impl Iterator<Item = (&'a Quota, Holder)> {
+    [(Some(&partition.name), &partition.policy.rules), (None, &config.site.rules)].into_iter().flat_map(
+        move |(place, rules)| {
+            rules
+                .quotas_for(spec)
+                .map(move |quota| (quota, Holder::Quota(place.cloned(), quota.whom, quota.whom.of(spec).into())))
+        },
+    )
+}
+
 /// The first of each kind is in force; but unless a QOS has one, so is every limit on a group of associations.
 pub fn rules<'a>(
     accounts: &'a Accounts,
-    config: &Config,
+    config: &'a Config,
     spec: &JobSpec,
-    partition: &PartitionConfig,
+    partition: &'a PartitionConfig,
 ) -> Vec<Rule<'a>> {
     let mut kept: Vec<Rule> = Vec::new();
     let is_enforced = config.settings.scheduling.enforces("limits");
@@ -125,17 +141,30 @@ pub fn rules<'a>(
             kept.push(rule);
         }
     }
+    kept.extend(quotas(config, spec, partition).filter(|(quota, _)| !quota.is_soft).map(|(quota, holder)| Rule {
+        scope: Scope::Group,
+        measure: &quota.measure,
+        amount: quota.amount,
+        source: holder.clone(),
+        holder,
+    }));
     kept
 }
 
 /// Those that a job counts for. It counts for a limit that another overrides, too.
 pub fn holders<'a>(
     accounts: &Accounts,
+    config: &'a Config,
     spec: &JobSpec,
     partitions: impl Iterator<Item = &'a PartitionConfig>,
 ) -> Vec<Holder> {
-    let rules = partitions.flat_map(|partition| every_rule(accounts, spec, partition));
-    rules.filter(|rule| rule.scope < Scope::Job).map(|rule| rule.holder).sorted().dedup().collect()
+    let (mut holders, is_enforced) = (Vec::new(), config.settings.scheduling.enforces("limits"));
+    for partition in partitions {
+        let rules = is_enforced.then(|| every_rule(accounts, spec, partition)).into_iter().flatten();
+        holders.extend(rules.filter(|rule| rule.scope < Scope::Job).map(|rule| rule.holder));
+        holders.extend(quotas(config, spec, partition).map(|(_, holder)| holder));
+    }
+    holders.into_iter().sorted().dedup().collect()
 }
 
 pub(super) fn enter(
@@ -147,10 +176,10 @@ pub(super) fn enter(
 ) {
     let names = job.partition.as_ref().map_or(&job.spec.partitions[..], std::slice::from_ref);
     let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len().into());
-    for holder in holders(accounts, &job.spec, names.iter().filter_map(|name| config.partition(name))) {
+    for holder in holders(accounts, config, &job.spec, names.iter().filter_map(|name| config.partition(name))) {
         let tally = tallies.entry(holder.clone()).or_default();
         tally.submitted = if present { tally.submitted + tasks } else { tally.submitted - tasks };
-        if job.state.holds_resources() {
+        if job.state.holds_resources() && !job.has_yielded() {
             tally.enter_running(job.id, &job.tracked(), job.shares.iter().map(|share| &share.node), present);
         }
         if tally.submitted == 0 {

@@ -246,6 +246,9 @@ impl Child<'_> {
             .try_for_each(bind_cpus)
             .context("cannot bind the task to its CPUs")?;
         task.memory_nodes.iter().try_for_each(bind_memory).context("cannot bind the task to its memory")?;
+        if plan.is_expendable {
+            std::fs::write("/proc/self/oom_score_adj", "1000").context("cannot mark the task for the OOM killer")?;
+        }
         Identity::of(plan).assume().context("cannot become the job's user")?;
         plan.umask.map(|mask| nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(mask)));
         if let Some(gate) = start.gate.filter(|_| !start.is_first) {
@@ -351,7 +354,7 @@ fn execute(plan: &PartPlan, task: &TaskPlan, environment: &[Cow<CStr>]) -> Resul
     }
     let program = String::from_utf8_lossy(program);
     let program = interpreter_of(&program)
-        .filter(|_| plan.brief.script.is_some() || cause == Errno::ENOENT)
+        .filter(|_| plan.key.step == muster_schemas::ids::StepId::Batch || cause == Errno::ENOENT)
         .unwrap_or(program.into());
     Err(ExecError { program, cause }.into())
 }

@@ -127,6 +127,11 @@ impl Style {
         zoned.strftime(format).to_string()
     }
 
+    pub fn formatted(&self, time: Time, format: &str) -> String {
+        let exact = jiff::Timestamp::from_microsecond(time.0).unwrap_or_default();
+        self.zone.to_datetime(exact).strftime(format).to_string()
+    }
+
     pub fn time_or(&self, time: Option<Time>, missing: &str) -> String {
         time.map_or_else(|| missing.into(), |time| self.time(time))
     }

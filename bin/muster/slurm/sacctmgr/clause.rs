@@ -80,7 +80,7 @@ impl Clause {
             Self { entity, scope, conditions: Vec::new(), settings: Vec::new(), format: Vec::new(), flags: Vec::new() };
         let mut is_setting = false;
         for word in name.into_iter().chain(rest.iter().map(|word| &**word)) {
-            let flag = keyword(word, FLAGS).filter(|flag| word.len() >= flag.len().min(5));
+            let flag = keyword(word, FLAGS).filter(|flag| word.len() >= if flag.starts_with("with") { 5 } else { 4 });
             match Pair::parse(word) {
                 None if word.eq_ignore_ascii_case("where") => is_setting = false,
                 None if word.eq_ignore_ascii_case("set") => is_setting = true,

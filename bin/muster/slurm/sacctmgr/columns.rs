@@ -117,6 +117,7 @@ fn allowed_qos(row: &Row, _: &Style) -> String {
 #[rustfmt::skip]
 pub static FIELDS: &[Field<Row>] = &[
     column("Account", 10, |r, _| format!("{}{}", " ".repeat(r.depth), r.key.account)),
+    titled("Acct", "Account", 10, |r, _| r.key.account.to_string()),
     titled("AdminLevel", "Admin", 9, |r, _| text(r.user(), |user| format!("{:?}", user.level))),
     column("Cluster", 10, |_, s| s.cluster.clone()),
     column("Comment", 20, |r, _| r.of_association(|own| own.comment.clone())),

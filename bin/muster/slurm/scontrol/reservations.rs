@@ -113,6 +113,8 @@ pub fn run(verb: &str, name: &str, settings: &[(String, String)]) -> Result<u8> 
     if !is_new {
         let known = client.call(&ListReservations {})?.reservations.into_iter().find(|(known, _)| *known.name == *name);
         draft.reservation = known.map(|(known, _)| known).unwrap_or_default();
+        let is_resized = settings.iter().any(|(key, _)| matches!(keyword(key, KEYS), Some("NodeCnt" | "NodeCount")));
+        draft.reservation.flags.retain(|flag| !is_resized || ![Flag::SpecNodes, Flag::AllNodes].contains(flag));
     }
     settings.iter().try_for_each(|(key, value)| draft.set(key, value).with_context(|| format!("{key}={value}")))?;
     let Draft { mut reservation, end, node_count } = draft;

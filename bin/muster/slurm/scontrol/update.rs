@@ -47,6 +47,9 @@ pub fn run(verb: &str, words: &[String]) -> Result<u8> {
         let (key, value) = pair.with_context(|| format!("Invalid input: {word}"))?;
         settings.push((key.into(), value.into()));
     }
+    if is_unnamed && settings[1..].iter().any(|(key, _)| is_reservation(key)) {
+        settings.remove(0);
+    }
     // A job's `Partition=` and a partition's `Nodes=` are settings, not what is meant.
     let find = |entity| Some((entity, settings.iter().rposition(|(key, _)| keyword(key, entity).is_some())?));
     let found =

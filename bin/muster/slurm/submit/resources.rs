@@ -107,6 +107,7 @@ impl ResourceOptions {
             node_counts,
             host: None,
             shape: self.shape,
+            labels: Vec::new(),
         };
         let chunks = match distribution {
             Distribution::Arbitrary(layout) => (layout.iter().sorted().dedup_with_count())
@@ -129,6 +130,7 @@ impl ResourceOptions {
             preferred: self.preferred.clone(),
             licenses: self.licenses.clone(),
             switches: self.switches,
+            ..Request::default()
         }
     }
 }

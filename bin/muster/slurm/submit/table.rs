@@ -33,7 +33,16 @@ const UNSUPPORTED: &str = "async batch bb bbf bcast-exclude cluster-constraint c
     tres-bind wait-for-children x11";
 
 const fn command(name: &'static str, prefix: &'static str, operands: &'static str) -> Command<Options> {
-    Command { name, operands, runs_program: true, prefix, table: TABLE, unsupported: UNSUPPORTED, usage_code: 255 }
+    Command {
+        name,
+        operands,
+        runs_program: true,
+        prefix,
+        table: TABLE,
+        unsupported: UNSUPPORTED,
+        usage_code: 255,
+        is_of_pbs: false,
+    }
 }
 
 pub static SBATCH: Command<Options> = command("sbatch", "SBATCH", "script [args...]");
