@@ -403,7 +403,7 @@ impl<T> Command<T> {
         let own = [
             ("    --help", "show this help message"),
             ("    --usage", "display brief usage message"),
-            ("-V, --version", "output version information and exit"),
+            (if self.is_of_pbs { "    --version" } else { "-V, --version" }, "output version information and exit"),
         ];
         let rows = self
             .rows()

@@ -56,7 +56,7 @@ pub struct Brief {
     pub node_index: u32,
     pub cpus_per_task: u32,
     pub memory_limit_bytes: Option<u64>,
-    /// The names of its script and node file in the spool.
+    /// The names of its script, node file and temporary directory in the spool.
     pub spooled: Vec<String>,
 }
 

@@ -224,7 +224,9 @@ fn chunk<'a>(site: &Site, count: u32, pairs: impl Iterator<Item = (&'a str, &'a 
             _ => return Err(Refusal::ResourceValue(format!("Resource invalid in \"select\" specification: {name}"))),
         }
     }
-    Ok(chunk)
+    (chunk.each.cpus > 0)
+        .then_some(chunk)
+        .ok_or_else(|| Refusal::ResourceValue("a chunk needs at least one CPU".into()))
 }
 
 /// `rules` are the queue's and then the server's.

@@ -10,7 +10,7 @@ fn a_script_gets_its_chunks_variables_and_files() {
     let cluster = Cluster::start();
     let script = "#PBS -N demo\n#PBS -l nodes=2:ppn=2,walltime=1:30\n#PBS -v \"GIVEN='a, b'\"\n\
                   echo $PBS_JOBID $PBS_QUEUE $NCPUS $GIVEN ${SECRET-none} $(cat $PBS_NODEFILE)\n\
-                  pbsdsh -s printenv SLURMD_NODENAME | paste -sd ''\ncd $PBS_O_WORKDIR; ls job.sh >&2; exit 7\n";
+                  pbsdsh -s printenv SLURMD_NODENAME | paste -sd ''\ncd $PBS_O_WORKDIR; ls job.sh >&2; touch $TMPDIR/left; echo $TMPDIR >tmpdir; exit 7\n";
     cluster.write("job.sh", format!("\u{feff}{}", script.replace('\n', "\r\n")));
     let ran = cluster.run("SECRET=1 qsub -N won -W block=true job.sh");
     assert_eq!((ran.code, &*ran.out), (7, "1.muster"), "{ran:?}");
@@ -23,6 +23,7 @@ fn a_script_gets_its_chunks_variables_and_files() {
     assert_eq!(cluster.fails("qstat 1", "Job has finished"), 35);
     assert_eq!(cluster.ok("sacct -nPX -o JobName,AllocTRES"), "won|billing=4,cpu=4,node=2");
     assert_eq!(cluster.ok("echo 'echo $PBS_ENVIRONMENT' | qsub -I"), "PBS_INTERACTIVE");
+    cluster.await_output("test -s tmpdir; test -e $(cat tmpdir) || echo gone", "gone");
 }
 
 #[test]
@@ -90,6 +91,9 @@ fn an_express_job_stops_just_the_job_on_the_vnode_that_it_needs() {
     assert!(cluster.ok("tracejob 3").contains("Preempting job 1.muster"));
     assert_eq!(cluster.ok("pbsnodes -o b; pbsnodes -l | tr -s ' '"), "b offline,job-busy");
     cluster.fails("qmgr -c 'delete node a'", "in use");
+    cluster.fails("qmgr -c 'set resource kind type=long'", "Resource busy");
+    cluster.fails("qdel 3.elsewhere", "Unknown Job Id");
+    cluster.ok("muster up cluster; muster status cluster; qmgr -c 'print node b' | grep 'state = offline'");
     cluster.ok("qdel 3");
     cluster.await_output(STATES, "RR");
     cluster.await_output(&state, "S");
@@ -106,6 +110,8 @@ fn limits_hold_jobs_or_lower_them() {
     assert_eq!(cluster.ok(STATES), "QQQ");
     cluster.ok("qmgr -c 'set server scheduling=True'");
     assert_eq!(cluster.ok(STATES), "RRQ");
+    cluster.fails("qalter -P other 1", "invalid for state");
+    cluster.fails("scontrol update job=3 NumCPUs=4", "qalter");
     cluster.ok("qsub -P two -l ncpus=4 -- sleep 300");
     cluster.await_output(STATES, "RQQR");
 }

@@ -76,6 +76,11 @@ impl Preparer {
                         .provide(name, &job.spec.owner, hosts.as_bytes())
                         .context("cannot write the node file")?;
                     variables.set("PBS_NODEFILE", path.display());
+                    let name = spooled.push_mut(format!("tmp-{}-{}", job.id, job.attempt));
+                    variables.set(
+                        "TMPDIR",
+                        self.scripts.provide_directory(name, &job.spec.owner).context("cannot make TMPDIR")?.display(),
+                    );
                 }
                 context.umask.into_iter().for_each(|mask| variables.set("SLURM_UMASK", format_args!("{mask:04o}")));
                 (context, variables, &job.spec.owner)
@@ -190,7 +195,7 @@ fn job_memory_mb(job: &Job, node: &Name) -> u64 {
 /// The submitter's variables, less those of any other job, and then this one's.
 fn environment(inherited: &[u8], variables: &Variables) -> Bytes {
     let mut all = Vec::with_capacity(inherited.len() + 2048);
-    let mut has_tmpdir = false;
+    let mut has_tmpdir = variables.0.iter().any(|(name, _)| name == "TMPDIR");
     for entry in inherited.split(|byte| *byte == 0).filter(|entry| !entry.is_empty()) {
         let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
         has_tmpdir |= name == b"TMPDIR";

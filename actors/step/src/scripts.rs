@@ -1,10 +1,10 @@
-//! The batch scripts in a node's spool. A user's equal scripts share one file.
+//! The scripts, node files and temporary directories in a node's spool. A user's equal files share one.
 
 use std::{
     collections::HashSet,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{OpenOptionsExt, fchown},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown, lchown},
     path::PathBuf,
 };
 
@@ -41,12 +41,25 @@ impl Scripts {
         Ok(path)
     }
 
+    /// One that only its owner can use.
+    pub fn provide_directory(&mut self, name: &str, owner: &Owner) -> io::Result<PathBuf> {
+        let path = self.directory.join(name);
+        match fs::DirBuilder::new().mode(0o700).create(&path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(path),
+            made => made.and_then(|()| lchown(&path, Some(owner.uid.0), None)).map(|()| path),
+        }
+    }
+
     pub fn remove_all_but(&mut self, used: &HashSet<&str>) {
         self.written.retain(|name| used.contains(name.as_str()));
-        for entry in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
-            if !entry.file_name().to_str().is_some_and(|name| used.contains(name)) {
-                let _ = fs::remove_file(entry.path());
-            }
+        let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        let unused = entries.filter(|entry| !entry.file_name().to_str().is_some_and(|name| used.contains(name)));
+        let directories = unused.map(|entry| entry.path()).filter(|path| fs::remove_file(path).is_err());
+        // A large one takes long to remove, so it is only moved aside here, where no later step can find it.
+        let moved = |path: PathBuf| Some(path.with_extension("old")).filter(|aside| fs::rename(&path, aside).is_ok());
+        let aside: Vec<PathBuf> = directories.filter_map(moved).collect();
+        if !aside.is_empty() {
+            std::thread::spawn(|| aside.into_iter().for_each(|path| drop(fs::remove_dir_all(path))));
         }
     }
 }

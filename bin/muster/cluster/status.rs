@@ -63,7 +63,7 @@ impl Health {
         if sees_locks && roles::holder(dir, &Role::Supervisor).is_none() {
             self.problems.push("the supervisor is not running".into());
         }
-        for node in client.call(&ListNodes::default())?.nodes {
+        for node in client.call(&ListNodes::default())?.nodes.into_iter().filter(|node| node.config.host.is_none()) {
             let (name, inventory) = (node.config.name, node.status.inventory);
             // The scheduler takes a while to miss a node, but its daemon's lock tells at once.
             let has_registered =

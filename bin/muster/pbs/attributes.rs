@@ -121,7 +121,12 @@ impl Describer<'_> {
                 return format!("Can Never Run: {}", self.shortage(job));
             }
             Reason::PartitionDown | Reason::PartitionInactive => "Queue not started.".into(),
-            Reason::Resources | Reason::Priority => "Insufficient amount of resource: not enough is free".into(),
+            Reason::Resources | Reason::Priority => {
+                format!("Insufficient amount of resource; see muster why {}", job.id)
+            }
+            Reason::Limit(_) => {
+                format!("A limit on running jobs or their resources has been reached; see muster why {}", job.id)
+            }
             Reason::Licenses => "Insufficient amount of server resource".into(),
             other => other.to_string(),
         };
@@ -295,7 +300,7 @@ pub fn parent(subjobs: &[Listed], server: &str) -> Listed {
     let mut object =
         Object { name: format!("{}[].{server}", first.family), attributes: first.object.attributes.clone() };
     object.attributes.retain(|(name, _)| {
-        !["resources_used", "exec_", "Exit_status", "array_index", "comment", "obittime"]
+        !["resources_used", "exec_", "Exit_status", "array_index", "comment", "obittime", "run_count"]
             .iter()
             .any(|start| name.starts_with(start))
     });
@@ -310,6 +315,10 @@ pub fn parent(subjobs: &[Listed], server: &str) -> Listed {
         .for_each(|(name, value)| object.put(name, value)),
         (_, 0, 0) => {}
         _ => [("job_state", "B"), ("substate", "70")].into_iter().for_each(|(name, value)| object.put(name, value)),
+    }
+    for (_, path) in object.attributes.iter_mut().filter(|(name, _)| name.ends_with("_Path")) {
+        let stem = first.task.and_then(|task| path.strip_suffix(&format!(".{task}")));
+        *path = stem.map_or_else(|| path.clone(), |stem| format!("{stem}.^array_index^"));
     }
     object.put("array", "True");
     object.put(

@@ -68,10 +68,11 @@ fn act(command: &str, ids: &[String], action: Action, is_excused: impl Fn(&Refus
     if ids.is_empty() {
         return Err(muster::failure::verbatim(2, format!("{command}: give the jobs; see {command} --help")));
     }
-    let (jobs, mut client) = (ids.iter().map(|id| super::job_id(command, id)).try_collect()?, locate::connect()?);
+    let mut client = locate::connect()?;
+    let server = client.call(&Ping {})?.cluster;
+    let jobs = ids.iter().map(|id| super::own_id(command, id, &server)).try_collect()?;
     let mut failures = client.call(&Control { filter: Filter { jobs, ..Filter::default() }, action })?;
     failures.retain(|(_, refusal)| !is_excused(refusal));
-    let server = if failures.is_empty() { String::new() } else { client.call(&Ping {})?.cluster };
     Ok(failures.iter().fold(0, |_, (job, refusal)| {
         let (text, code) = super::reword(refusal);
         say!("{command}: {text} {}", super::show_id(job, &server));

@@ -43,6 +43,17 @@ fn job_id(command: &str, text: &str) -> Result<Selector> {
     id.ok_or_else(|| verbatim(1, format!("{command}: illegally formed job identifier: {text}")))
 }
 
+/// The same, unless it names another server.
+fn own_id(command: &str, text: &str, server: &str) -> Result<Selector> {
+    let is = |named: &str, own: &str| named.split(['.', '@']).next() == own.split('.').next();
+    match text.split_once(['.', '@']) {
+        Some((_, named)) if !is(named, server) && !is(named, &muster_host::machine::host_name()) => {
+            Err(verbatim(153, format!("{command}: Unknown Job Id {text}")))
+        }
+        _ => job_id(command, text),
+    }
+}
+
 fn show_id(Selector { job, tasks, .. }: &Selector, server: &str) -> String {
     format!("{job}{}.{server}", tasks.as_ref().map(|tasks| format!("[{tasks}]")).unwrap_or_default())
 }
@@ -58,7 +69,9 @@ fn reword(refusal: &Refusal) -> (String, u8) {
         Refusal::PartitionClosed => ("Queue is not enabled", 175),
         Refusal::Disabled | Refusal::NotBatch => ("Job is not rerunnable", 180),
         Refusal::NotPending | Refusal::NotStarted | Refusal::NotSuspended => ("Request invalid for state of job", 168),
-        Refusal::Policy { limit, .. } => return (format!("would exceed {limit}"), 38),
+        Refusal::Policy { limit, .. } => {
+            return (format!("would exceed {}", limit.replace("GrpSubmitJobs", "max_queued")), 38);
+        }
         Refusal::UnknownResource(_) => return (refusal.to_string(), 187),
         Refusal::PastMaximum(_) => return (refusal.to_string(), 188),
         Refusal::ResourceValue(_) | Refusal::Malformed(_) => return (refusal.to_string(), 166),

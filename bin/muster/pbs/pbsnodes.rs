@@ -150,7 +150,14 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             .map_err(failure)?;
     }
     if let Some(is_offline) = options.offline {
-        set_offline(&mut client, named, is_offline, options.comment.as_deref()).map_err(failure)?;
+        let with_vnodes = config.nodes.iter().filter(|node| named.contains(&node.name) || named.contains(node.host()));
+        set_offline(
+            &mut client,
+            with_vnodes.map(|node| node.name.clone()).collect(),
+            is_offline,
+            options.comment.as_deref(),
+        )
+        .map_err(failure)?;
     }
     if options.offline.is_some() || options.comment.is_some() {
         return Ok(0);

@@ -83,7 +83,7 @@ const TABLE: &[Opt<Options>] = &[
     value("N,name", "name", "only jobs of this name").only(SELECT).does(|o, v| add(&mut o.filter.names, [v.into()])),
     value("P,project", "name", "only jobs of this project").only(SELECT).does(|o, v| add(&mut o.filter.wckeys, [v.into()])),
     value("q,queue", "name", "only jobs in this queue").only(SELECT).does(|o, v| add(&mut o.filter.partitions, v.split('@').next().map(String::from))),
-    value("s,states", "letters", "only jobs in these states").only(SELECT).does(|o, v| put(&mut o.states, v.to_owned())),
+    value("s,states", "letters", "only jobs in these states").only(SELECT).does(|o, v| put(&mut o.states, v.chars().all(|state| "BEFHMQRSTUWX".contains(state)).then(|| v.to_owned()).context("it takes the letters of states")?)),
 ];
 
 pub static QSTAT: Command<Options> =
@@ -287,17 +287,18 @@ pub fn count_jobs(client: &mut Client, objects: &mut [Object], are_queues: bool)
         .jobs
         .0;
     for object in objects {
+        let queue = object.name.clone();
         let own = jobs.iter().filter(|job| {
-            !are_queues
-                || job.partition.as_ref().or(job.spec.partitions.first()).is_some_and(|name| **name == object.name)
+            !are_queues || job.partition.as_ref().or(job.spec.partitions.first()).is_some_and(|name| **name == queue)
         });
-        let by_family =
-            own.into_grouping_map_by(|job| job.family()).fold('\0', |letter, _, job| match attributes::state(job).0 {
-                _ if letter == 'B' || (job.array.is_some() && job.started.is_some()) => 'B',
-                own => own,
-            });
-        let count = |letters: &str| by_family.values().filter(|letter| letters.contains(**letter)).count();
-        object.put("total_jobs", by_family.len());
+        let tasks = |job: &Job| job.array.as_ref().map_or(1, |part| part.tasks.len() as usize);
+        let count = |letters: &str| match letters {
+            "B" => {
+                own.clone().filter(|job| job.array.is_some() && job.started.is_some()).map(Job::family).unique().count()
+            }
+            _ => own.clone().filter(|job| letters.contains(attributes::state(job).0)).map(tasks).sum(),
+        };
+        object.put("total_jobs", own.clone().map(Job::family).unique().count());
         object.put("state_count", COUNTED.iter().map(|(name, letters)| format!("{name}:{}", count(letters))).join(" "));
     }
     Ok(())
@@ -391,7 +392,9 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     for word in &operands {
         match word.split('@').next().unwrap_or_default() {
             "" => {}
-            id if id.starts_with(|c: char| c.is_ascii_digit()) => options.filter.jobs.push(super::job_id("qstat", id)?),
+            id if id.starts_with(|c: char| c.is_ascii_digit()) => {
+                options.filter.jobs.push(super::own_id("qstat", id, server)?)
+            }
             queue if config.partition(queue).is_some() => options.filter.partitions.push(queue.into()),
             queue => return Err(verbatim(170, format!("qstat: Unknown queue {queue}"))),
         }
@@ -447,6 +450,9 @@ pub fn qselect(arguments: Vec<OsString>) -> Result<u8> {
     ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
     let (mut client, mut out) = (locate::connect()?, BufWriter::new(std::io::stdout().lock()));
     let config = client.call(&GetConfig {})?;
+    if let Some(queue) = options.filter.partitions.iter().find(|queue| config.partition(queue).is_none()) {
+        return Err(verbatim(170, format!("qselect: Unknown queue {queue}")));
+    }
     for listed in list(&mut client, &config, &options, false)?.0.iter().filter(|listed| options.wants(listed)) {
         if options
             .comparisons

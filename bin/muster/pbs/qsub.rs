@@ -177,6 +177,7 @@ pub fn run(mut arguments: Vec<OsString>) -> Result<u8> {
         return Ok(0);
     }
     let job = client.wait(&AwaitJob { job: submitted.job, until: Until::Ended })?.job.0;
+    job.launch_error.iter().for_each(|problem| say!("qsub: Job {id} could not be started: {problem}"));
     match job.state {
         JobState::Completed | JobState::Failed => Ok(super::attributes::exit_status(job.state, job.exit) as u8),
         state => Err(verbatim(3, format!("qsub: Job {id} has ended as {}", state.name()))),

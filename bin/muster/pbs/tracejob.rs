@@ -44,18 +44,34 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             return Err(verbatim(1, format!("tracejob: Couldn't find Job Id {name}")));
         }
         for record in &records.jobs {
-            events.push((
-                record.submitted,
-                0,
-                'S',
-                format!(
-                    "Job Queued at request of {}, job name = {}, queue = {}",
-                    record.user, record.run.name, record.partition
-                ),
-            ));
-            events.extend(record.run.started.map(|at| (at, 3, 'L', format!("Job run on {}", record.run.node_list))));
-            let status =
-                record.run.started.map(|_| format!("Exit_status={} ", exit_status(record.run.state, record.run.exit)));
+            events.extend((record.attempt == 0).then(|| {
+                (
+                    record.submitted,
+                    0,
+                    'S',
+                    format!(
+                        "Job Queued at request of {}, job name = {}, queue = {}",
+                        record.user, record.run.name, record.partition
+                    ),
+                )
+            }));
+            events.extend(record.run.started.map(|at| {
+                (
+                    at,
+                    3,
+                    'L',
+                    format!(
+                        "Job run on {}{}",
+                        record.run.node_list,
+                        record.array_id.split_once('_').map(|(_, task)| format!(", subjob {task}")).unwrap_or_default()
+                    ),
+                )
+            }));
+            let status = record
+                .run
+                .started
+                .filter(|_| record.run.state != muster_schemas::job::JobState::Requeued)
+                .map(|_| format!("Exit_status={} ", exit_status(record.run.state, record.run.exit)));
             events.extend(record.run.ended.map(|at| (at, 4, 'S', status.unwrap_or_default() + &record.cause())));
         }
         let is_own = |job| live.iter().any(|own: &Job| own.id == job);

@@ -72,6 +72,11 @@ impl Core {
                 muster_schemas::pbs::format_duration(partition.max_time.seconds().unwrap_or(0))
             )));
         }
+        if own.resources["place"].contains("exclhost") && !self.state.index.served.is_empty() {
+            return Err(Refusal::ResourceValue(
+                "place=exclhost is not supported where there are vnodes; excl takes whole vnodes".into(),
+            ));
+        }
         (spec.request, spec.time_limit) = (request.into(), limit);
         Ok(())
     }

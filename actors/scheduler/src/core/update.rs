@@ -50,6 +50,16 @@ impl Core {
         if update.end_time.into_iter().chain(pending.deadline).any(|time| time.seconds() < self.now.seconds()) {
             return Err(Refusal::Failed("Invalid time specified: it is in the past".into()));
         }
+        let has_project_quotas = || {
+            self.state
+                .config
+                .rules()
+                .flat_map(|rules| &rules.quotas)
+                .any(|quota| quota.whom == muster_schemas::config::Whom::Project)
+        };
+        if update.wckey.is_some() && !is_pending && has_project_quotas() {
+            return Err(Refusal::NotPending);
+        }
         let present_limit = job.started.map(|_| job.time_limit).or(job.spec.time_limit);
         let until_end = update.end_time.map(|end| match job.started {
             Some(_) => Ok(TimeLimit::Seconds(end.seconds_since(self.now) + job.run_seconds(self.now))),
@@ -86,14 +96,22 @@ impl Core {
                 ));
             }
             (_, false) if !is_pending => return Err(Refusal::NotPending),
-            (Some(_), is_unchanged) if !is_unchanged || pending.partitions.is_some() => self.resolve(&mut spec)?,
+            (Some(_), is_unchanged)
+                if !is_unchanged || pending.partitions.is_some() || (is_pending && time_limit.is_some()) =>
+            {
+                self.resolve(&mut spec)?
+            }
             _ => {}
         }
         check_sizes(&[], &spec)?;
         check_mail(&spec)?;
         if is_pending {
             let request = std::sync::Arc::make_mut(&mut spec.request);
+            let described = spec.pbs.as_ref().map(|_| request.clone());
             resize(request, update);
+            if described.is_some_and(|described| described != *request) {
+                return Err(Refusal::Failed("the resources of a job from qsub change by qalter -l".into()));
+            }
             self.check_request(request)?;
             self.complete(&mut spec)?;
             self.associate(&mut spec)?;

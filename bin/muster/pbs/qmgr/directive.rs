@@ -123,7 +123,7 @@ impl Directive {
         let (names, rest) = if is_name { (first, after) } else { ("", rest) };
         let names: Vec<String> = names
             .split(',')
-            .filter_map(|name| name.split('@').next())
+            .filter_map(|name| unquoted(name).split('@').next())
             .filter(|name| !name.is_empty())
             .map(String::from)
             .collect();

@@ -96,6 +96,8 @@ fn set_rule(rules: &mut Rules, site: &Site, setting: &Setting) -> Result<()> {
         _ if is_soft => return Err(unsupported(&setting.name)),
         ("max_queued", "") => set_quotas(rules, site, setting, Measure::Submitted, false)?,
         ("comment", "") => rules.comment = setting.value.clone().unwrap_or_default(),
+        ("resources_default", "") if setting.value.is_none() => rules.defaults.clear(),
+        ("resources_max", "") if setting.value.is_none() => rules.maximums.clear(),
         (list @ ("resources_default" | "resources_max"), _) => {
             pbs::resource(site, resource)?;
             let values = if list == "resources_max" { &mut rules.maximums } else { &mut rules.defaults };
@@ -190,7 +192,11 @@ fn set_queue(queue: &mut PartitionConfig, site: &Site, setting: &Setting) -> Res
         }
         "resources_max.walltime" => queue.max_time = time()?.unwrap_or(TimeLimit::Unlimited),
         "resources_default.walltime" => queue.default_time = time()?,
-        _ => set_rule(&mut queue.policy.rules, site, setting)?,
+        name => {
+            set_rule(&mut queue.policy.rules, site, setting)?;
+            queue.max_time = if name == "resources_max" { TimeLimit::Unlimited } else { queue.max_time };
+            queue.default_time.take_if(|_| name == "resources_default");
+        }
     }
     queue.state = [[Inactive, Drain], [Down, Up]][usize::from(is_enabled)][usize::from(is_started)];
     Ok(())
@@ -294,6 +300,14 @@ fn create(config: &mut Config, Directive { kind, settings, .. }: &Directive, nam
     Ok(())
 }
 
+fn check_unused(config: &Config, resource: &str) -> Result<()> {
+    let mut users = [Kind::Server, Kind::Queue, Kind::Node].into_iter().flat_map(|kind| objects(config, kind));
+    let user = users.find(|object| {
+        object.attributes.iter().any(|(attribute, _)| attribute.split_once('.').is_some_and(|(_, own)| own == resource))
+    });
+    user.map_or(Ok(()), |user| Err(anyhow!("Resource busy on {}", user.name)))
+}
+
 fn delete(config: &mut Config, kind: Kind, name: &str) -> Result<()> {
     match kind {
         Kind::Queue => config.partitions.retain(|queue| *queue.name != *name),
@@ -302,14 +316,7 @@ fn delete(config: &mut Config, kind: Kind, name: &str) -> Result<()> {
             config.partitions.iter_mut().for_each(|queue| queue.nodes.retain(|node| **node != *name));
         }
         _ => {
-            let mut users = [Kind::Server, Kind::Queue, Kind::Node].into_iter().flat_map(|kind| objects(config, kind));
-            let user = users.find(|object| {
-                object
-                    .attributes
-                    .iter()
-                    .any(|(attribute, _)| attribute.split_once('.').is_some_and(|(_, resource)| resource == name))
-            });
-            user.map_or(Ok(()), |user| Err(anyhow!("Resource busy on {}", user.name)))?;
+            check_unused(config, name)?;
             config.site.resources.remove(name);
         }
     }
@@ -340,6 +347,8 @@ pub fn apply(
             (Verb::Delete, true) => delete(config, *kind, name)?,
             _ => {}
         }
+        let before = config.site.resources.get(name).filter(|_| *kind == Kind::Resource).cloned();
+        let unused = before.as_ref().map_or(Ok(()), |_| check_unused(config, name));
         let Config { nodes, partitions, site, .. } = config;
         for setting in settings {
             match kind {
@@ -355,6 +364,9 @@ pub fn apply(
                     site.resources.get_mut(name).into_iter().try_for_each(|resource| set_resource(resource, setting))?
                 }
             }
+        }
+        if site.resources.get(name) != before.as_ref() {
+            unused?;
         }
     }
     let is_countless =

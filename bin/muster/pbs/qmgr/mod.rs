@@ -129,6 +129,13 @@ fn show(client: &mut Client, Directive { verb, kind, names, settings }: &Directi
     }
     match (verb, kind) {
         (Verb::List, Kind::Node) => pbsnodes::add_states(client, &config, &mut chosen)?,
+        (_, Kind::Node) => {
+            let views = client.call(&muster_schemas::api::scheduler::ListNodes::default())?.nodes;
+            let is_offline = |node: &&mut Object| {
+                views.iter().any(|view| view.status.drain.is_some() && *view.config.name == node.name)
+            };
+            chosen.iter_mut().filter(is_offline).for_each(|node| node.put("state", "offline"));
+        }
         (Verb::List, Kind::Queue | Kind::Server) => qstat::count_jobs(client, &mut chosen, *kind == Kind::Queue)?,
         _ => {}
     }
