@@ -13,7 +13,7 @@ use muster_schemas::{
         scheduler::{Action, Control, Filter, StartStep, Submit},
     },
     codec,
-    config::Loader,
+    config::{Alteration, Config, Loader, PreemptMode, Quota, Trait, Whom},
     event::{Change, Event, PartEnd},
     ids::{Incarnation, JobId, Name, Selector, StepId, StepKey, Token, Uid},
     job::{ArraySpec, Batch, Exit, JobSpec, JobState, Owner},
@@ -32,7 +32,7 @@ use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 const CONFIG: &str = "MinJobAge=100\nProlog=/p\nEpilog=/e\nNodeName=n[0-1] CPUs=4 RealMemory=400\nNodeName=n2 CPUs=8 RealMemory=200\n\
                       PartitionName=main Nodes=ALL Default=YES\nPartitionName=side Nodes=n[1-2] PriorityTier=2\nLicenses=tool:3\n";
 const LIMITED: &str = "AccountingStorageEnforce=limits\n";
-const POLICIES: [&str; 7] = [
+const POLICIES: [&str; 9] = [
     "PriorityType=priority/basic",
     "PriorityType=priority/muster",
     "PriorityType=priority/basic\nSchedulerType=sched/builtin",
@@ -40,6 +40,8 @@ const POLICIES: [&str; 7] = [
     "PreemptType=preempt/partition_prio\nPreemptMode=SUSPEND,GANG",
     "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPriorityType=priority/muster",
     "PreemptType=preempt/qos\nPreemptMode=REQUEUE",
+    "# levels, with suspension",
+    "# levels, with requeueing",
 ];
 const MOST_CPUS: u64 = 12;
 const MOST_JOBS: u64 = 3;
@@ -143,6 +145,20 @@ impl World {
         let read = |path: &Path| Ok(if path.ends_with("slurm.conf") { config.clone().into() } else { Vec::new() });
         let mut core = Core::new(State::default(), Time::from_seconds(1), Uid::ROOT, "/".into());
         core.configure(Uid::ROOT, Loader::new(read).load(Path::new("/slurm.conf")).unwrap()).unwrap();
+        if policy.starts_with("# levels") {
+            let mut config = Config::clone(&core.state.config);
+            config.partitions[1].policy.express_priority = Some(200);
+            config.site.levels.push([Trait::OverPartitionQuota].into());
+            config.site.methods.retain(|mode| *mode != PreemptMode::Suspend || policy.ends_with("suspension"));
+            config.partitions[0].policy.rules.quotas.push(Quota {
+                whom: Whom::User,
+                name: None,
+                measure: Measure::Running,
+                amount: 1,
+                is_soft: true,
+            });
+            core.alter(Uid::ROOT, &Alteration::Replace(core.state.config.digest(), config.into())).unwrap();
+        }
         let mut wanted = Accounts::default();
         wanted.qos.insert("urgent".into(), Qos { preempts: ["normal".into()].into(), ..Qos::default() });
         wanted.associations.get_mut(&Key::new("root", "", "")).unwrap().limits =
@@ -177,7 +193,7 @@ impl World {
         let token = Token(self.tokens);
         match happening {
             // A job that is resumed by order shares its CPUs, which would hide a displaced one that does.
-            Happening::Act { action: Action::Suspend, .. } if self.core.state.config.settings.scheduling.gang => {}
+            Happening::Act { action: Action::Suspend, .. } if self.core.state.index.preempt_by.is_some() => {}
             Happening::Submit { request, tasks, waits_for, side, second, is_urgent, seconds } => {
                 let spec = JobSpec {
                     request: request.into(),
@@ -322,7 +338,7 @@ fn check(state: &State) {
         // A suspended job has no CPUs, and one that is ended while suspended takes them back to die on.
         let shares = holding()
             .filter(|job| {
-                if state.config.settings.scheduling.gang {
+                if state.index.preempt_by.is_some() {
                     job.state == JobState::Running
                 } else {
                     job.pauses == Default::default()
@@ -332,9 +348,13 @@ fn check(state: &State) {
             .filter(|share| share.node == node.name);
         check_shares(shares, &node.resources, |cpu| u64::from(cpu) < node.resources.cpus);
     }
-    assert!(holding().map(|job| job.spec.request.licenses.get("license/tool")).sum::<u64>() <= 3);
+    let charged = || {
+        holding()
+            .filter(|job| !job.has_yielded() && (job.state != JobState::Completing || job.pauses == Default::default()))
+    };
+    assert!(charged().map(|job| job.spec.request.licenses.get("license/tool")).sum::<u64>() <= 3);
     if state.config.settings.scheduling.enforces("limits") && state.accounts.version == 1 {
-        let counted = || holding().filter(|job| job.state != JobState::Completing);
+        let counted = || charged().filter(|job| job.state != JobState::Completing);
         assert!(
             counted().count() as u64 <= MOST_JOBS
                 && counted().map(|job| job.resources().cpus).sum::<u64>() <= MOST_CPUS

@@ -88,7 +88,7 @@ impl State {
             Change::AccountsEdited { token, edits } => {
                 self.last_change = Some(*token);
                 self.reprice(at, |state| Arc::make_mut(&mut state.accounts).apply(edits));
-                if self.config.settings.scheduling.enforces("limits") {
+                if self.config.has_limits() {
                     self.rebuild_index();
                 }
             }
