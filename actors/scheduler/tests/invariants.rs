@@ -296,6 +296,7 @@ impl World {
                 self.running.push(part);
             }
         }
+        assert!(self.journal.len() < 20_000, "the jobs go round in a circle");
         check(&self.core.state);
     }
 

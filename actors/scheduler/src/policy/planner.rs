@@ -432,7 +432,13 @@ impl<'a> Planner<'a> {
         for _ in 0..tasks.min(throttle_room(state, job).saturating_sub(started)) {
             match job.spec.component {
                 Some(_) => self.start_components(job)?,
-                None => self.start_one(job, &[]).or_else(|hitch| self.start_by_preemption(job).ok_or(hitch))?,
+                None => self.start_one(job, &[]).or_else(|hitch| {
+                    self.start_by_preemption(job).ok_or(if self.evicting.contains(&job.id) {
+                        Hitch::NoRoom
+                    } else {
+                        hitch
+                    })
+                })?,
             }
             if job.array.is_some() {
                 *self.started_of_array.entry(job.family()).or_default() += 1;

@@ -257,7 +257,15 @@ impl<'a> Planner<'a> {
             placers.into_iter().find_map(|placer| self.choose_victims(&placer).map(|victims| (placer, victims)))?;
         let (suspended, ended): (Vec<_>, Vec<_>) =
             victims.iter().partition(|victim| victim.mode == PreemptMode::Suspend);
-        let room = self.find_room(&placer).ok().filter(|_| ended.is_empty());
+        let mut room = self.find_room(&placer).ok();
+        // While it waits, no job behind it may have what its victims leave beneath a limit.
+        if let Some((claims, limit)) = room.take_if(|_| !ended.is_empty()) {
+            self.ledger.add(
+                &job.spec,
+                placer.partition,
+                &super::limits::Demand::new(state, &job.spec, placer.partition, &claims, limit),
+            );
+        }
         let displaced = if room.is_some() { suspended } else { ended };
         self.plan.preemptions.extend(
             displaced

@@ -222,9 +222,9 @@ impl Ranking<'_> {
 /// The greatest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
-    pub level: u32,
-    /// The room that its victims leave is its own.
+    /// The room that its victims leave is its own, or a victim with a higher level elsewhere would take it back for ever.
     has_evicted: bool,
+    pub level: u32,
     has_reservation: bool,
     tier: u16,
     score: i64,

@@ -195,7 +195,7 @@ impl State {
                 tasks: tasks.clone(),
                 is_folded: tasks.len() > 1,
             });
-            split = Some(Job { id, array, ..job.clone() });
+            split = Some(Job { id, array, displacements: std::mem::take(&mut job.displacements), ..job.clone() });
             job.array = rest;
         });
         split.into_iter().for_each(|job| self.insert(job));

@@ -175,9 +175,10 @@ impl Rank {
     pub fn of(job: &Job, now: Time) -> Self {
         let first_task = job.array.as_ref().and_then(|part| part.tasks.first()).unwrap_or(0);
         let (eligible, due) = (job.eligible.unwrap_or(now), job.outlook.map(|(_, due)| due));
-        let is_ordinary = job.displacements.last().is_none_or(|(at, _, by)| {
-            *by != job.id || *at < job.submitted.max(job.eligible.unwrap_or_default()) || job.array.is_some()
-        });
+        let is_ordinary = job
+            .displacements
+            .last()
+            .is_none_or(|(at, _, by)| *by != job.id || *at < job.submitted.max(job.eligible.unwrap_or_default()));
         Self { is_ordinary, family: job.family(), first_task, job: job.id, submitted: job.submitted, eligible, due }
     }
 }
