@@ -1,5 +1,6 @@
-//! What the commands share: option tables, failures, and finding the cluster.
+//! What the commands share: option tables, failures, and finding and configuring the cluster.
 
+pub mod configure;
 pub mod failure;
 pub mod locate;
 pub mod options;

@@ -1,9 +1,7 @@
 //! `muster up`, `env`, `down`, `status`, `check`, `why` and `simulate`.
 
 mod check;
-mod configure;
 mod down;
-mod simulate;
 mod status;
 mod up;
 mod why;
@@ -12,7 +10,7 @@ use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
-use muster::locate;
+use muster::{configure, locate};
 use muster_schemas::directory::ClusterDir;
 
 /// A cluster workload manager that runs Slurm's commands.
@@ -55,7 +53,11 @@ enum Verb {
     /// Say what a job waits for, or why it ended
     Why { job: muster_schemas::ids::Selector },
     /// Replay a log of jobs through the scheduler in virtual time, and print waits, slowdown and utilisation
-    Simulate(simulate::Simulation),
+    #[command(disable_help_flag = true)]
+    Simulate {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<std::ffi::OsString>,
+    },
     /// List the names under which this program is a Slurm or PBS command
     Commands,
 }
@@ -87,7 +89,11 @@ pub fn run() -> Result<u8> {
             );
         }
         Verb::Why { job } => why::run(job)?,
-        Verb::Simulate(simulation) => simulate::run(simulation)?,
+        Verb::Simulate { arguments } => {
+            let mut simulator = std::process::Command::new(muster_host::roles::sibling("muster-simulate")?);
+            return Err(std::os::unix::process::CommandExt::exec(simulator.args(arguments)))
+                .context("cannot run muster-simulate");
+        }
         Verb::Commands => crate::commands().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
     }
     Ok(0)

@@ -1,4 +1,5 @@
 //! `muster simulate`: replays a trace in the Standard Workload Format.
+//! It is a program of its own, because the scheduler would slow the start of every command.
 
 use std::{
     fs::File,
@@ -8,11 +9,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use muster::say;
+use muster::{configure, say};
 use muster_scheduler::simulator::{self, Arrival};
 use muster_schemas::{limits, text::saved_text};
-
-use super::configure;
 
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_PROCESSORS: u64 = 1 << 24;
@@ -20,8 +19,10 @@ const FIELDS: usize = 18;
 /// A shorter run counts as this long, so that tiny jobs do not make up the mean.
 const SLOWDOWN_BOUND_SECONDS: u64 = 10;
 
-#[derive(clap::Args)]
-pub struct Simulation {
+/// Replay a log of jobs through the scheduler in virtual time
+#[derive(clap::Parser)]
+#[command(name = "muster simulate", bin_name = "muster simulate")]
+struct Simulation {
     /// A log in the Standard Workload Format
     trace: PathBuf,
     /// Change a key of a new cluster's slurm.conf
@@ -112,7 +113,11 @@ fn write(path: &Path, header: &[&str], waits: impl Iterator<Item = (impl AsRef<s
     out.flush()
 }
 
-pub fn run(Simulation { trace: path, set, out }: Simulation) -> Result<()> {
+fn main() -> std::process::ExitCode {
+    muster::failure::exit_code("muster", run(clap::Parser::parse()).map(|()| 0))
+}
+
+fn run(Simulation { trace: path, set, out }: Simulation) -> Result<()> {
     let (config, unreadable) = (configure::for_simulation(set)?, || format!("cannot read {}", path.display()));
     let is_trace =
         |out: &PathBuf| out.canonicalize().is_ok_and(|out| path.canonicalize().is_ok_and(|trace| trace == out));
