@@ -32,7 +32,8 @@ fn a_reservation_keeps_its_nodes_for_its_users() {
         "scontrol create reservationname=m starttime=now+2hours duration=60 users=root nodes=ALL flags=maint,weekly",
     );
     cluster.kill(&["scheduler"]);
-    assert_eq!(cluster.ok("sinfo -h -o '%N %t %i'"), "n1 resv r\nn2 idle");
+    // The nodes count as silent until they have reported to the new scheduler.
+    cluster.await_output("sinfo -h -o '%N %t %i'", "n1 resv r\nn2 idle");
     assert_eq!(
         cluster.ok("srun -t5 printenv SLURMD_NODENAME; srun --reservation=r printenv SLURMD_NODENAME"),
         "n2\nn1"
