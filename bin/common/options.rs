@@ -229,6 +229,16 @@ impl<T> Command<T> {
         }
     }
 
+    /// As [`Self::read`], for a command that takes no operands.
+    pub fn read_options(&self, arguments: Vec<OsString>) -> Result<T>
+    where
+        T: Default,
+    {
+        let (options, operands) = self.read(arguments)?;
+        anyhow::ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+        Ok(options)
+    }
+
     /// The variables and then the arguments, for a command whose operands are text.
     pub fn read(&self, arguments: Vec<OsString>) -> Result<(T, Vec<String>)>
     where

@@ -102,8 +102,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<u8> {
-    let (options, operands) = SH5UTIL.read(std::env::args_os().skip(1).collect())?;
-    anyhow::ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+    let options = SH5UTIL.read_options(std::env::args_os().skip(1).collect())?;
     let (job, step): (JobId, Option<StepId>) = match &options.job {
         None => return Err(verbatim(255, "sh5util: error: JobID must be specified.")),
         Some(Selector { tasks: Some(_), .. }) => {

@@ -3,10 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ids::{JobId, StepId, Uid},
+    ids::{JobId, Selector, StepId, Uid},
     job::{Exit, Job, JobState},
     request::{self, Share},
     step::{Step, Stream},
+    text::IndexSet,
     time::{Pauses, Time, TimeLimit},
     usage::{Metric, StepUsage},
 };
@@ -125,6 +126,11 @@ fn run_on(shares: &[Share]) -> Run {
 }
 
 impl JobRecord {
+    /// Its own task of an array, or those that are folded into it.
+    pub fn array_tasks(&self) -> Option<IndexSet> {
+        self.array_id.parse::<Selector>().ok()?.tasks
+    }
+
     /// Why it ended, for people to read.
     pub fn cause(&self) -> String {
         let Run { state, exit, cancelled_by, memory_mb, node_list, .. } = &self.run;

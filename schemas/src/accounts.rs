@@ -263,6 +263,10 @@ impl Accounts {
         tree
     }
 
+    pub fn has_flag(&self, qos: &str, flag: QosFlag) -> bool {
+        self.qos.get(qos).is_some_and(|qos| qos.flags.contains(&flag))
+    }
+
     pub fn is_coordinator(&self, user: &str, account: &str) -> bool {
         self.lineage(account).any(|(_, account)| account.coordinators.contains(user))
     }

@@ -11,10 +11,8 @@ use crate::{
     request::{self, Share},
     step::Step,
     text::repeats,
+    time::YEAR_SECONDS,
 };
-
-/// What an unlimited job is told about its end.
-const YEAR_SECONDS: u64 = 365 * 86_400;
 
 /// In a heterogeneous job, this and an offset follow the name of each component's variables.
 pub const HET_GROUP: &str = "_HET_GROUP_";

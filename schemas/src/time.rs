@@ -7,6 +7,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+/// Stands for "no limit" wherever a length or an end must be given. So the plan expects jobs without a limit to end in
+/// the order in which they began.
+pub const YEAR_SECONDS: u64 = 365 * 86_400;
+
 /// Microseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

@@ -91,10 +91,11 @@ fn conditions(query: &QueryJobs) -> Conditions {
 
 /// Whether the selector names this record, or a task that is folded into it.
 fn names(selector: &Selector, job: &JobRecord) -> bool {
-    let held = || job.array_id.parse::<Selector>().ok()?.tasks;
     match &selector.tasks {
         None => selector.offset.is_none_or(|offset| job.array_id == format!("{}+{offset}", selector.job)),
-        Some(tasks) => job.family == selector.job && held().is_some_and(|held| !held.intersection(tasks).is_empty()),
+        Some(tasks) => {
+            job.family == selector.job && job.array_tasks().is_some_and(|held| !held.intersection(tasks).is_empty())
+        }
     }
 }
 

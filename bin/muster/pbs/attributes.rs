@@ -40,6 +40,11 @@ impl Object {
         self.attributes.iter().find(|(known, _)| known == name).map(|(_, value)| &**value)
     }
 
+    /// As a table shows it.
+    pub fn cell(&self, name: &str) -> String {
+        self.get(name).unwrap_or("--").into()
+    }
+
     pub fn put_amounts(&mut self, prefix: &str, amounts: &Resources, config: &Config) {
         for (tracked, amount) in
             amounts.by_name().filter(|(_, amount)| *amount > 0).sorted_by_key(|(name, _)| pbs::resource_name(name))

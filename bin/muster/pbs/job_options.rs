@@ -8,11 +8,11 @@ use muster_schemas::{
     dependency::Dependency,
     job::{ArraySpec, Mail, Occasion},
     pbs,
-    text::digits,
+    text::{digits, split_outside_quotes, unquoted},
     time::Time,
 };
 
-use crate::slurm::submit::{context::unquoted, grammar};
+use crate::slurm::submit::grammar;
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -46,12 +46,7 @@ pub struct Options {
 
 /// At the commas that are outside quotation marks.
 pub fn split(list: &str) -> impl Iterator<Item = &str> {
-    let mut quote = None;
-    let is_separator = move |c: char| {
-        quote = if quote == Some(c) { None } else { quote.or("'\"".contains(c).then_some(c)) };
-        c == ',' && quote.is_none()
-    };
-    list.split(is_separator).map(str::trim).filter(|item| !item.is_empty())
+    split_outside_quotes(list).map(str::trim).filter(|item| !item.is_empty())
 }
 
 fn resources(options: &mut Options, list: &str) -> Result<()> {

@@ -113,15 +113,11 @@ pub fn set_offline(
     }
 }
 
-fn text(node: &Object, name: &str) -> String {
-    node.get(name).unwrap_or("--").into()
-}
-
 /// Free and total.
 fn fraction(node: &Object, name: &str) -> String {
     let site = Default::default();
     let [all, used] = ["available", "assigned"]
-        .map(|list| pbs::amount(&site, name, &text(node, &format!("resources_{list}.{name}"))).unwrap_or(0));
+        .map(|list| pbs::amount(&site, name, &node.cell(&format!("resources_{list}.{name}"))).unwrap_or(0));
     [all.saturating_sub(used), all].map(|amount| pbs::format_amount(&site, name, amount)).join("/")
 }
 
@@ -165,14 +161,14 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     nodes.retain(|node| names.is_empty() || names.contains(&node.name));
     add_states(&mut client, &config, &mut nodes)?;
     let mut columns =
-        vec![Column("vnode", -15, |node| node.name.clone()), Column("state", -15, |node| text(node, "state"))];
+        vec![Column("vnode", -15, |node| node.name.clone()), Column("state", -15, |node| node.cell("state"))];
     if options.is_json {
         views::json(&mut out, &config.settings.cluster_name, "nodes", &nodes)?;
     } else if options.only_troubled {
         let mut troubled =
-            nodes.iter().filter(|node| ["down", "offline"].iter().any(|state| text(node, "state").contains(state)));
+            nodes.iter().filter(|node| ["down", "offline"].iter().any(|state| node.cell("state").contains(state)));
         troubled.try_for_each(|node| {
-            writeln!(out, "{:<20} {} {}", node.name, text(node, "state"), node.get("comment").unwrap_or_default())
+            writeln!(out, "{:<20} {} {}", node.name, node.cell("state"), node.get("comment").unwrap_or_default())
         })?;
     } else if options.summary {
         columns.extend(if options.with_jobs {
@@ -184,10 +180,10 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             ]
         } else {
             [
-                Column("host", -15, |node| text(node, "Mom")),
-                Column("mem", 8, |node| text(node, "resources_available.mem")),
-                Column("ncpus", 7, |node| text(node, "resources_available.ncpus")),
-                Column("comment", -40, |node| text(node, "comment")),
+                Column("host", -15, |node| node.cell("Mom")),
+                Column("mem", 8, |node| node.cell("resources_available.mem")),
+                Column("ncpus", 7, |node| node.cell("resources_available.ncpus")),
+                Column("comment", -40, |node| node.cell("comment")),
             ]
         });
         writeln!(out, "{}", views::header(&columns))?;

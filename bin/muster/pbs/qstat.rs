@@ -23,7 +23,7 @@ use muster_schemas::{
         scheduler::{Filter, GetConfig, ListJobs},
     },
     config::Config,
-    ids::{JobId, Selector, StepId, StepKey},
+    ids::{JobId, StepId, StepKey},
     job::{Job, JobState},
     pbs,
     usage::StepUsage,
@@ -97,6 +97,11 @@ impl Options {
         self.flags.contains(|flag| letters.contains(flag))
     }
 
+    /// Whether jobs get the table with more columns.
+    fn is_long(&self) -> bool {
+        self.has("ainrsH1") || !self.filter.users.is_empty()
+    }
+
     fn wants(&self, listed: &Listed) -> bool {
         let letter = listed.letter();
         let allowed = [("i", "QHW"), ("r", "RSBE"), ("H", "FX")].into_iter().filter(|(flag, _)| self.has(flag));
@@ -162,11 +167,11 @@ fn list(
             "array_indices_submitted",
             job.spec.array.as_ref().map(|array| array.tasks.to_string()).unwrap_or_default(),
         );
-        let (task, count) = (tasks.and_then(|tasks| tasks.first()), tasks.map_or(1, |tasks| tasks.len()));
+        let (task, count) = (tasks.and_then(|tasks| tasks.first()), job.multiplicity());
         all.push(Listed { family: job.family(), task, is_subjob: task.is_some(), count, object });
     }
     all.extend(records.values().filter(|record| record.run.state.is_final()).map(|record| {
-        let task = record.array_id.parse::<Selector>().ok().and_then(|id| id.tasks?.first());
+        let task = record.array_tasks().and_then(|tasks| tasks.first());
         Listed {
             family: task.map_or(record.id, |_| record.family),
             task,
@@ -188,12 +193,8 @@ fn list(
     Ok((shown, listing.unknown))
 }
 
-fn text(object: &Object, name: &str) -> String {
-    object.get(name).unwrap_or("--").into()
-}
-
 fn owner(object: &Object) -> String {
-    text(object, "euser")
+    object.cell("euser")
 }
 
 /// Without its seconds.
@@ -204,11 +205,11 @@ fn minutes(object: &Object, name: &str) -> String {
 fn short_columns(wide: bool) -> [Column; 6] {
     [
         Column("Job id", if wide { -30 } else { -17 }, |job| job.name.clone()),
-        Column("Name", if wide { -15 } else { -16 }, |job| text(job, "Job_Name")),
+        Column("Name", if wide { -15 } else { -16 }, |job| job.cell("Job_Name")),
         Column("User", if wide { -15 } else { -17 }, owner),
         Column("Time Use", 8, |job| job.get("resources_used.cput").unwrap_or("0").into()),
-        Column("S", 1, |job| text(job, "job_state")),
-        Column("Queue", -16, |job| text(job, "queue")),
+        Column("S", 1, |job| job.cell("job_state")),
+        Column("Queue", -16, |job| job.cell("queue")),
     ]
 }
 
@@ -217,21 +218,21 @@ fn long_columns(wide: bool) -> [Column; 11] {
     [
         Column("Job ID", width(-15, -30), |job| job.name.clone()),
         Column("Username", width(-8, -15), owner),
-        Column("Queue", width(-8, -15), |job| text(job, "queue")),
-        Column("Jobname", width(-10, -15), |job| text(job, "Job_Name")),
+        Column("Queue", width(-8, -15), |job| job.cell("queue")),
+        Column("Jobname", width(-10, -15), |job| job.cell("Job_Name")),
         Column("SessID", width(6, 8), |_| "--".into()),
-        Column("NDS", width(3, 4), |job| text(job, "Resource_List.nodect")),
-        Column("TSK", width(3, 5), |job| text(job, "Resource_List.ncpus")),
-        Column("Memory", 6, |job| text(job, "Resource_List.mem")),
+        Column("NDS", width(3, 4), |job| job.cell("Resource_List.nodect")),
+        Column("TSK", width(3, 5), |job| job.cell("Resource_List.ncpus")),
+        Column("Memory", 6, |job| job.cell("Resource_List.mem")),
         Column("Time", 5, |job| minutes(job, "Resource_List.walltime")),
-        Column("S", 1, |job| text(job, "job_state")),
+        Column("S", 1, |job| job.cell("job_state")),
         Column("Time", 5, |job| minutes(job, "resources_used.walltime")),
     ]
 }
 
 fn print_jobs(out: &mut impl Write, jobs: &[Object], options: &Options, server: &str) -> Result<()> {
     let wide = options.has("w");
-    if options.has("ainrsH1") || !options.filter.users.is_empty() {
+    if options.is_long() {
         let columns = long_columns(wide);
         let indent: usize = columns[..7].iter().map(|column| column.1.unsigned_abs() as usize + 1).sum();
         writeln!(out, "\n{server}: \n{:indent$}Req'd  Req'd   Elap\n{}", "", views::header(&columns))?;
@@ -241,7 +242,7 @@ fn print_jobs(out: &mut impl Write, jobs: &[Object], options: &Options, server: 
                 format!(
                     "{}{}",
                     if options.has("1") { " " } else { "\n   " },
-                    crate::slurm::fields::printable(&text(job, name))
+                    crate::slurm::fields::printable(&job.cell(name))
                 )
             });
             writeln!(out, "{}{}", views::row(&columns, job), more.format(""))?;
@@ -291,7 +292,7 @@ pub fn count_jobs(client: &mut Client, objects: &mut [Object], are_queues: bool)
         let own = jobs.iter().filter(|job| {
             !are_queues || job.partition.as_ref().or(job.spec.partitions.first()).is_some_and(|name| **name == queue)
         });
-        let tasks = |job: &Job| job.array.as_ref().map_or(1, |part| part.tasks.len() as usize);
+        let tasks = |job: &Job| job.multiplicity() as usize;
         let count = |letters: &str| match letters {
             "B" => {
                 own.clone().filter(|job| job.array.is_some() && job.started.is_some()).map(Job::family).unique().count()
@@ -330,7 +331,7 @@ fn print_places(
         queue.get(name) == Some("True")
     }
     let mut columns = vec![Column(if are_queues { "Queue" } else { "Server" }, -16, |all| all.name.clone())];
-    let totals = [Column("  Max", 5, |_| "0".into()), Column("  Tot", 5, |all| text(all, "total_jobs"))];
+    let totals = [Column("  Max", 5, |_| "0".into()), Column("  Tot", 5, |all| all.cell("total_jobs"))];
     match are_queues {
         _ if options.is_json => {
             return Ok(views::json(out, server, if are_queues { "Queue" } else { "Server" }, &objects)?);
@@ -347,9 +348,9 @@ fn print_places(
         true if options.has("q") => {
             writeln!(out, "\nserver: {server}\n")?;
             columns.extend([
-                Column("Memory", 6, |queue| text(queue, "resources_max.mem")),
+                Column("Memory", 6, |queue| queue.cell("resources_max.mem")),
                 Column("CPU Time", 8, |_| "--".into()),
-                Column("Walltime", 8, |queue| text(queue, "resources_max.walltime")),
+                Column("Walltime", 8, |queue| queue.cell("resources_max.walltime")),
                 Column("Node", 4, |_| "--".into()),
                 Column("  Run", 5, |all| counted(all, "Running")),
                 Column("  Que", 5, |all| counted(all, "Queued")),
@@ -373,7 +374,7 @@ fn print_places(
             );
         }
         false => columns.extend(
-            totals.into_iter().chain(counts).chain([Column("Status", -11, |server| text(server, "server_state"))]),
+            totals.into_iter().chain(counts).chain([Column("Status", -11, |server| server.cell("server_state"))]),
         ),
     }
     writeln!(out, "{}", views::header(&columns))?;
@@ -399,8 +400,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             queue => return Err(verbatim(170, format!("qstat: Unknown queue {queue}"))),
         }
     }
-    let is_long = options.has("ainrsH1") || !options.filter.users.is_empty();
-    let (listed, unknown) = list(&mut client, &config, &options, options.has("f") || options.is_json || !is_long)?;
+    let (listed, unknown) =
+        list(&mut client, &config, &options, options.has("f") || options.is_json || !options.is_long())?;
     let found: HashSet<JobId> = listed
         .iter()
         .filter(|listed| options.has("xH") || listed.letter() != 'F')
@@ -446,8 +447,7 @@ fn holds(comparison: &str, job: &Object, config: &Config) -> Result<bool> {
 }
 
 pub fn qselect(arguments: Vec<OsString>) -> Result<u8> {
-    let (options, operands) = QSELECT.read(arguments)?;
-    ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+    let options = QSELECT.read_options(arguments)?;
     let (mut client, mut out) = (locate::connect()?, BufWriter::new(std::io::stdout().lock()));
     let config = client.call(&GetConfig {})?;
     if let Some(queue) = options.filter.partitions.iter().find(|queue| config.partition(queue).is_none()) {

@@ -14,7 +14,7 @@ use muster_schemas::{
     job::{Batch, Exit, JobSpec, JobState, Mail},
     limits, pbs,
     step::{Context as Inherited, Stream, Streams},
-    text::without_bom,
+    text::{unquoted, without_bom},
 };
 use nix::unistd::{self, User};
 
@@ -74,7 +74,7 @@ fn environment(options: &Options, user: Option<&User>, spec: &JobSpec) -> BTreeM
     let origin = [("PBS_O_WORKDIR", &*spec.submit_dir), ("PBS_O_HOST", &spec.submit_host), ("PBS_O_SYSTEM", "Linux")];
     all.extend(origin.map(|(name, value)| (name.into(), value.into())));
     for item in options.variables.iter().map(|item| &**item).chain(options.interactive.then_some("TERM")) {
-        let given = item.split_once('=').map(|(name, value)| (name.into(), context::unquoted(value).into()));
+        let given = item.split_once('=').map(|(name, value)| (name.into(), unquoted(value).into()));
         all.extend(given.or_else(|| Some((item.into(), std::env::var_os(item)?))));
     }
     all

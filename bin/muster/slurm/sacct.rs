@@ -242,7 +242,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
 }
 
 fn unfold(job: JobRecord) -> Vec<JobRecord> {
-    let Some(tasks) = job.array_id.parse::<Selector>().ok().and_then(|id| id.tasks) else { return vec![job] };
+    let Some(tasks) = job.array_tasks() else { return vec![job] };
     tasks.iter().map(|task| JobRecord { array_id: format!("{}_{task}", job.family), ..job.clone() }).collect()
 }
 

@@ -19,7 +19,7 @@ use muster_schemas::{
     ids::Uid,
     job::Batch,
     step::Context as TaskContext,
-    text::cron::Recurrence,
+    text::{cron::Recurrence, unquoted},
 };
 use nix::unistd::User;
 
@@ -102,7 +102,7 @@ fn install(client: &mut Client, user: Uid, text: String) -> Result<()> {
                     shlex::split(options).context("a quotation mark is not closed")?.into_iter().map(OsString::from),
                 );
             } else if let Some((name, value)) = line.split_once('=').filter(|(name, _)| is_name(name.trim())) {
-                variables.push((name.trim().into(), context::unquoted(value.trim()).into()));
+                variables.push((name.trim().into(), unquoted(value.trim()).into()));
             } else if line.starts_with("#DISABLED:") {
                 words.clear();
             } else if !line.is_empty() && !line.starts_with('#') {

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, ffi::OsString, io::Write};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use itertools::Itertools;
 use muster::{
     locate,
@@ -48,8 +48,7 @@ const TABLE: &[Opt<Options>] = &[
 pub(super) static SDIAG: Command<Options> = Command::new("sdiag", "", TABLE, "");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (options, operands) = SDIAG.read(arguments)?;
-    ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+    let options = SDIAG.read_options(arguments)?;
     let (mut client, style) = (locate::connect()?, Style::new(Units::Fitting));
     let counts = client.call(&Diagnose { reset: false })?;
     options.clusters.check(&counts.cluster)?;

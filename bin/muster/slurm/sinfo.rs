@@ -115,8 +115,7 @@ const TABLE: &[Opt<Options>] = &[
 pub(super) static SINFO: Command<Options> = Command::new("sinfo", "", TABLE, "");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (options, operands) = SINFO.read(arguments)?;
-    ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+    let options = SINFO.read_options(arguments)?;
     if options.list_fields {
         return layout::list_names(FIELDS);
     }

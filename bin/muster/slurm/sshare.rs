@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use itertools::Itertools;
 use muster::{
     locate,
@@ -103,8 +103,7 @@ fn to_json(row: &ShareRow, cluster: &str) -> Value {
 }
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (mut options, operands) = SSHARE.read(arguments)?;
-    ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+    let mut options = SSHARE.read_options(arguments)?;
     if options.how.list_fields {
         return layout::list_names(FIELDS);
     }

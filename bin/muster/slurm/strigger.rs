@@ -81,8 +81,7 @@ pub(super) static STRIGGER: Command<Options> = Command::new(
 );
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { verbs, trigger, filter, no_header, quiet, verbose }, operands) = STRIGGER.read(arguments)?;
-    ensure!(operands.is_empty(), "unexpected argument \"{}\"", operands[0]);
+    let Options { verbs, trigger, filter, no_header, quiet, verbose } = STRIGGER.read_options(arguments)?;
     let call = match verbs[..] {
         ["set"] => {
             ensure!(!trigger.on.is_empty(), "You must specify a trigger (--down, --up, --reconfig, --time or --fini)");

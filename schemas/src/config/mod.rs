@@ -20,7 +20,7 @@ pub use scheduling::{
 use serde::{Deserialize, Serialize};
 pub use site::{CustomResource, Quota, ResourceList, Rules, Site, Trait, ValueKind, Whom};
 
-use crate::{ids::Name, node::Outage, resources::Resources, step::Series, text::IndexSet, time::TimeLimit};
+use crate::{ids::Name, job::Job, node::Outage, resources::Resources, step::Series, text::IndexSet, time::TimeLimit};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -32,13 +32,15 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn rules(&self) -> impl Iterator<Item = &Rules> {
-        self.partitions.iter().map(|partition| &partition.policy.rules).chain([&self.site.rules])
+    /// Those of every partition, and the cluster's.
+    pub fn quotas(&self) -> impl Iterator<Item = &Quota> {
+        let rules = self.partitions.iter().map(|partition| &partition.policy.rules).chain([&self.site.rules]);
+        rules.flat_map(|rules| &rules.quotas)
     }
 
     /// Whether any job's use has to be counted.
     pub fn has_limits(&self) -> bool {
-        self.settings.scheduling.enforces("limits") || self.rules().any(|rules| !rules.quotas.is_empty())
+        self.settings.scheduling.enforces("limits") || self.quotas().next().is_some()
     }
 
     /// All that is counted for the whole cluster.
@@ -49,15 +51,21 @@ impl Config {
     pub fn preempt_by(&self) -> Option<PreemptBy> {
         let is_express =
             |partition: &PartitionConfig| partition.policy.express_priority >= Some(self.site.express_from);
-        let has_levels = || {
-            self.partitions.iter().any(is_express)
-                || self.rules().flat_map(|rules| &rules.quotas).any(|quota| quota.is_soft)
-        };
+        let has_levels = || self.partitions.iter().any(is_express) || self.quotas().any(|quota| quota.is_soft);
         self.settings.scheduling.preempt_by.or_else(|| (self.site.preempts && has_levels()).then_some(PreemptBy::Level))
     }
 
     pub fn partition(&self, name: &str) -> Option<&PartitionConfig> {
         self.partitions.iter().find(|partition| &*partition.name == name)
+    }
+
+    pub fn default_partition(&self) -> Option<&PartitionConfig> {
+        self.partitions.iter().find(|partition| partition.is_default)
+    }
+
+    /// A job has none until it starts.
+    pub fn partition_of(&self, job: &Job) -> Option<&PartitionConfig> {
+        self.partition(job.partition.as_ref()?)
     }
 }
 

@@ -136,6 +136,11 @@ impl Job {
         Some((part.array, part.tasks.first()?))
     }
 
+    /// How many jobs the record stands for: one, or the tasks that are folded into it.
+    pub fn multiplicity(&self) -> u32 {
+        self.array.as_ref().map_or(1, |part| part.tasks.len())
+    }
+
     /// `7`, `7+1`, `7_3`, or `7_[4-9%2]` for tasks that have not been split off.
     pub fn display_id(&self) -> String {
         if let Some(Component { leader, offset, .. }) = self.spec.component {

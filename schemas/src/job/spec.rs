@@ -75,6 +75,11 @@ impl JobSpec {
         self.requeue != Some(false)
     }
 
+    /// An allocation has no script to start anew.
+    pub fn can_run_again(&self) -> bool {
+        self.batch.is_some() && self.may_requeue()
+    }
+
     /// The last moment at which it can start and still have its least time before its deadline.
     pub fn latest_start(&self) -> Option<Time> {
         let needed = self.min_time.or(self.time_limit).and_then(TimeLimit::seconds).unwrap_or(0);

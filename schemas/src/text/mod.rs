@@ -41,6 +41,20 @@ pub fn split_outside_brackets(text: &str) -> impl Iterator<Item = &str> {
     .filter(|item| !item.is_empty())
 }
 
+/// The same for commas inside single or double quotation marks, which stay.
+pub fn split_outside_quotes(text: &str) -> impl Iterator<Item = &str> {
+    let mut quote = None;
+    text.split(move |c: char| {
+        quote = if quote == Some(c) { None } else { quote.or("'\"".contains(c).then_some(c)) };
+        c == ',' && quote.is_none()
+    })
+    .filter(|item| !item.is_empty())
+}
+
+pub fn unquoted(value: &str) -> &str {
+    ['\'', '"'].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(value)
+}
+
 /// `2,2,2,1` as `2(x3),1`.
 pub fn repeats(counts: impl Iterator<Item = u64>) -> String {
     let run = |(times, count)| match times {

@@ -54,7 +54,7 @@ impl Scheduler {
             Diagnose::VERB => request.answer(|uid, call: Diagnose| core.diagnose(uid, call)),
             ListJobs::VERB => request.answer(|_, call: ListJobs| {
                 core.schedule();
-                Ok(core.list_jobs(&core.caller, call))
+                Ok(core.list_jobs(call))
             }),
             GetAccounts::VERB => request
                 .answer(|_, _: GetAccounts| Ok((core.state.config.settings.cluster_name.clone(), core.accounts()))),
@@ -70,7 +70,7 @@ impl Scheduler {
                 core.why(uid, call)
             }),
             GetScript::VERB => request.answer(|uid, call: GetScript| core.script(uid, call.job)),
-            ListNodes::VERB => request.answer(|_, call: ListNodes| Ok(core.list_nodes(&core.caller, call))),
+            ListNodes::VERB => request.answer(|_, call: ListNodes| Ok(core.list_nodes(call))),
             DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.account(uid, 0)?.owner, call)),
             Alter::VERB => request.answer(|uid, Alter(alteration)| core.alter(uid, &alteration)),
             GetConfig::VERB => request.answer(|_, _: GetConfig| Ok(core.config())),

@@ -47,13 +47,7 @@ impl Core {
 
     fn choose_partition(&self, spec: &mut JobSpec) -> Result<(), Refusal> {
         if spec.partitions.is_empty() {
-            let default = self
-                .state
-                .config
-                .partitions
-                .iter()
-                .find(|partition| partition.is_default)
-                .ok_or(Refusal::NoPartition)?;
+            let default = self.state.config.default_partition().ok_or(Refusal::NoPartition)?;
             spec.partitions.push(default.name.clone());
         }
         Ok(())

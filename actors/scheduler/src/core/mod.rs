@@ -200,6 +200,10 @@ impl Core {
         self.admin_level(uid) >= AdminLevel::Operator
     }
 
+    fn check_operator(&self, uid: Uid) -> Result<(), Refusal> {
+        self.is_operator(uid).then_some(()).ok_or(Refusal::Denied)
+    }
+
     fn may_manage(&self, uid: Uid, job: &Job) -> bool {
         let coordinates = || {
             self.caller.owner.uid == uid

@@ -14,15 +14,16 @@ use muster_schemas::{
     ids::{JobId, Name, Uid},
     job::{Job, JobState, Jobs, Stage, WholeJob},
     node::NodeView,
+    time::YEAR_SECONDS,
 };
 
 use super::{
-    Account, Core,
+    Core,
     matching::{matcher, selected},
 };
 use crate::{
     policy::{self, Explainer},
-    state::{Rank, YEAR_SECONDS},
+    state::Rank,
 };
 
 impl Core {
@@ -41,12 +42,7 @@ impl Core {
             self.counts = Diagnosis { since: self.now, ..Diagnosis::default() };
         }
         let count = |state| {
-            self.state
-                .jobs
-                .values()
-                .filter(|job| job.state == state)
-                .map(|job| job.array.as_ref().map_or(1, |part| part.tasks.len().into()))
-                .sum()
+            self.state.jobs.values().filter(|job| job.state == state).map(|job| u64::from(job.multiplicity())).sum()
         };
         let cluster = self.state.config.settings.cluster_name.clone();
         Ok(Diagnosis {
@@ -63,24 +59,20 @@ impl Core {
         config.into()
     }
 
-    fn is_hidden(&self, partition: &PartitionConfig, viewer: &Account) -> bool {
-        let uid = viewer.owner.uid;
+    fn is_hidden(&self, partition: &PartitionConfig) -> bool {
+        let uid = self.caller.owner.uid;
         !self.is_administrator(uid)
             && (partition.is_hidden
-                || (!partition.access.root_only && self.barrier(partition, uid, &viewer.groups).is_some()))
+                || (!partition.access.root_only && self.barrier(partition, uid, &self.caller.groups).is_some()))
     }
 
-    pub fn list_jobs(
-        &self,
-        viewer: &Account,
-        ListJobs { filter, with_steps, with_hidden, with_forecast }: ListJobs,
-    ) -> Listing {
-        let (state, uid, is_meant) = (&self.state, viewer.owner.uid, matcher(&filter));
+    pub fn list_jobs(&self, ListJobs { filter, with_steps, with_hidden, with_forecast }: ListJobs) -> Listing {
+        let (state, uid, is_meant) = (&self.state, self.caller.owner.uid, matcher(&filter));
         let hidden = state
             .config
             .partitions
             .iter()
-            .filter(|partition| !with_hidden && filter.jobs.is_empty() && self.is_hidden(partition, viewer));
+            .filter(|partition| !with_hidden && filter.jobs.is_empty() && self.is_hidden(partition));
         let hidden: Vec<&Name> = hidden.map(|partition| &partition.name).collect();
         let matches = |job: &Job| {
             is_meant(job)
@@ -140,10 +132,10 @@ impl Core {
     }
 
     pub fn priorities(&self, ListPriorities { filter }: ListPriorities) -> Priorities {
-        let listing = self.list_jobs(
-            &self.caller,
-            ListJobs { filter: Filter { states: vec![JobState::Pending], ..filter }, ..ListJobs::default() },
-        );
+        let listing = self.list_jobs(ListJobs {
+            filter: Filter { states: vec![JobState::Pending], ..filter },
+            ..ListJobs::default()
+        });
         let (ranking, mut jobs, mut factors) = (self.ranking(), Vec::new(), Vec::new());
         for job in listing.jobs.0.into_iter().filter(|job| job.eligible.is_some() && job.spec.priority.is_none()) {
             for partition in job.spec.partitions.iter().filter_map(|name| self.state.config.partition(name)) {
@@ -176,7 +168,7 @@ impl Core {
         Ok(self.state.blobs[&batch.script].clone())
     }
 
-    pub fn list_nodes(&self, viewer: &Account, ListNodes { hide }: ListNodes) -> Nodes {
+    pub fn list_nodes(&self, ListNodes { hide }: ListNodes) -> Nodes {
         let state = &self.state;
         let nodes = state.config.nodes.iter().zip(&state.index.nodes).map(|(config, entry)| NodeView {
             config: config.clone(),
@@ -196,7 +188,7 @@ impl Core {
             load: self.heard.get(config.host()).map(|(_, load)| *load),
         });
         let scheduling = &state.config.settings.scheduling;
-        let partitions = state.config.partitions.iter().filter(|partition| !hide || !self.is_hidden(partition, viewer));
+        let partitions = state.config.partitions.iter().filter(|partition| !hide || !self.is_hidden(partition));
         Nodes {
             cluster: state.config.settings.cluster_name.clone(),
             nodes: nodes.collect(),

@@ -22,6 +22,10 @@ use super::{Core, submit::check_sizes};
 /// How many occurrences of two reservations are compared: more than a week of an hourly one.
 const COMPARED: usize = 200;
 
+fn unknown(name: &Name) -> Refusal {
+    Refusal::Reservation(format!("there is none called {name}"))
+}
+
 impl Core {
     pub fn reservations(&self) -> Reservations {
         let (state, me) = (&self.state, &self.caller);
@@ -42,30 +46,26 @@ impl Core {
                     reservation.admits(&JobSpec { account, ..asker.clone() }, &me.groups, &state.accounts)
                 })
         };
-        let cpus = |reservation: &Reservation| {
-            reservation
-                .nodes
-                .iter()
-                .filter_map(|name| state.index.node_numbers.get(name))
-                .map(|node| state.config.nodes[*node].resources.cpus)
-                .sum()
-        };
         Reservations {
             cluster: state.config.settings.cluster_name.clone(),
             reservations: state
                 .reservations
                 .values()
                 .filter(is_seen)
-                .map(|reservation| (reservation.clone(), cpus(reservation)))
+                .map(|reservation| (reservation.clone(), self.cpus_of(reservation)))
                 .collect(),
             licenses: state.config.licenses(),
             licenses_in_use: state.index.place(state.index.pool_number()).room.allocated.clone(),
         }
     }
 
+    fn cpus_of(&self, reservation: &Reservation) -> u64 {
+        let nodes = reservation.nodes.iter().filter_map(|name| self.state.index.node_numbers.get(name));
+        nodes.map(|node| self.state.config.nodes[*node].resources.cpus).sum()
+    }
+
     pub fn reserve(&mut self, call: Reserve) -> Result<Name, Refusal> {
-        self.is_operator(self.caller.owner.uid).then_some(()).ok_or(Refusal::Denied)?;
-        let unknown = |name: &Name| Refusal::Reservation(format!("there is none called {name}"));
+        self.check_operator(self.caller.owner.uid)?;
         match call {
             Reserve::Delete(name) => {
                 self.state.reservations.get(&name).ok_or_else(|| unknown(&name))?;
@@ -186,14 +186,7 @@ impl Core {
             }))
         };
         let own = reservation.nodes.iter().map(|name| state.index.node_numbers[name]);
-        let default = || {
-            state
-                .config
-                .partitions
-                .iter()
-                .find(|partition| partition.is_default)
-                .map(|partition| partition.name.clone())
-        };
+        let default = || state.config.default_partition().map(|partition| partition.name.clone());
         let partition = reservation.partition.clone().or_else(|| default().filter(|_| count.is_some()));
         let members = partition
             .as_ref()
@@ -237,13 +230,8 @@ impl Core {
             )));
         }
         let Some(name) = &spec.reservation else { return Ok(()) };
-        let reservation = self
-            .state
-            .reservations
-            .get(name)
-            .ok_or_else(|| Refusal::Reservation(format!("there is none called {name}")))?;
-        let nodes = reservation.nodes.iter().filter_map(|name| self.state.index.node_numbers.get(name));
-        let cpus: u64 = nodes.map(|node| self.state.config.nodes[*node].resources.cpus).sum();
+        let reservation = self.state.reservations.get(name).ok_or_else(|| unknown(name))?;
+        let cpus = self.cpus_of(reservation);
         if cpus > 0
             && (spec.request.min_nodes() as usize > reservation.nodes.len() || spec.request.minimum().cpus > cpus)
         {

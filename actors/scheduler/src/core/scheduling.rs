@@ -83,13 +83,9 @@ impl Core {
         let (job, config) = (&self.state.jobs[&id], &self.state.config);
         let grace_seconds = match config.settings.scheduling.preempt_by {
             Some(PreemptBy::Qos) => self.state.accounts.qos.get(&*job.spec.qos).map(|qos| qos.grace_seconds),
-            _ => job
-                .partition
-                .as_ref()
-                .and_then(|name| config.partition(name))
-                .map(|partition| partition.policy.grace_seconds),
+            _ => config.partition_of(job).map(|partition| partition.policy.grace_seconds),
         };
-        let is_requeued = mode == PreemptMode::Requeue && job.spec.batch.is_some() && job.spec.may_requeue();
+        let is_requeued = mode == PreemptMode::Requeue && job.spec.can_run_again();
         let (until, state) = (
             self.now.plus_seconds(grace_seconds.unwrap_or(0).into()),
             if is_requeued { JobState::Requeued } else { JobState::Preempted },

@@ -83,16 +83,14 @@ impl Core {
                 return Err(Refusal::Deadline);
             }
         }
-        let licenses: Resources =
-            [&call.spec].into_iter().chain(&call.components).map(|spec| &spec.request.licenses).sum();
-        if count > 1 && !licenses.fits_in(&self.state.config.licenses()) {
-            return Err(Refusal::License("the cluster has too few for all its components at once".into()));
-        }
-        if count > 1
-            && excess.is_none()
-            && !policy::fit_together(&self.state, [&call.spec].into_iter().chain(&call.components))
-        {
-            return Err(Refusal::NoSuchNodes("the nodes cannot hold all its components at once".into()));
+        if count > 1 {
+            let specs = [&call.spec].into_iter().chain(&call.components);
+            let licenses: Resources = specs.clone().map(|spec| &spec.request.licenses).sum();
+            if !licenses.fits_in(&self.state.config.licenses()) {
+                return Err(Refusal::License("the cluster has too few for all its components at once".into()));
+            } else if excess.is_none() && !policy::fit_together(&self.state, specs) {
+                return Err(Refusal::NoSuchNodes("the nodes cannot hold all its components at once".into()));
+            }
         }
         Ok(Admitted { corresponding: corresponding_tasks(&call.spec, &call.dependency)?, call, excess })
     }
@@ -100,7 +98,7 @@ impl Core {
     fn admit_spec(&self, Account { owner, groups }: &Account, spec: &mut JobSpec) -> Result<Option<String>, Refusal> {
         let settings = &self.state.config.settings;
         if spec.nice < 0 || spec.priority.is_some() || !spec.admin_comment.is_empty() {
-            self.is_operator(owner.uid).then_some(()).ok_or(Refusal::Denied)?;
+            self.check_operator(owner.uid)?;
         }
         spec.owner = owner.clone();
         spec.for_one_step &= spec.batch.is_none();

@@ -50,13 +50,8 @@ impl Core {
         if update.end_time.into_iter().chain(pending.deadline).any(|time| time.seconds() < self.now.seconds()) {
             return Err(Refusal::Failed("Invalid time specified: it is in the past".into()));
         }
-        let has_project_quotas = || {
-            self.state
-                .config
-                .rules()
-                .flat_map(|rules| &rules.quotas)
-                .any(|quota| quota.whom == muster_schemas::config::Whom::Project)
-        };
+        let has_project_quotas =
+            || self.state.config.quotas().any(|quota| quota.whom == muster_schemas::config::Whom::Project);
         if update.wckey.is_some() && !is_pending && has_project_quotas() {
             return Err(Refusal::NotPending);
         }
@@ -128,10 +123,7 @@ impl Core {
             self.check_partitions(&spec)?;
             let is_moved = (&spec.account, &spec.qos, &spec.partitions)
                 != (&job.spec.account, &job.spec.qos, &job.spec.partitions);
-            self.check_limits(
-                &spec,
-                job.array.as_ref().map_or(1, |part| part.tasks.len().into()) * u64::from(is_moved && groups.is_some()),
-            )?;
+            self.check_limits(&spec, u64::from(job.multiplicity()) * u64::from(is_moved && groups.is_some()))?;
         }
         pending.dependency.iter().try_for_each(|dependency| self.check_dependency(dependency, Some(job.family())))?;
         let kept = self.kept_shares(job, update)?;

@@ -25,7 +25,7 @@ fn rank(config: &Config, traits: &BTreeSet<Trait>, priority: i32) -> u32 {
 
 /// The lowest that any job can be at.
 pub fn floor(config: &Config) -> u32 {
-    let has_soft_quotas = config.rules().flat_map(|rules| &rules.quotas).any(|quota| quota.is_soft);
+    let has_soft_quotas = config.quotas().any(|quota| quota.is_soft);
     let possible =
         config.site.levels.iter().filter(|level| has_soft_quotas || level.iter().all(|own| *own == Trait::Express));
     possible.chain([&BTreeSet::new()]).map(|traits| rank(config, traits, 0)).min().unwrap_or(0)

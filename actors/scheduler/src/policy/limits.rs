@@ -6,12 +6,12 @@ use muster_schemas::{
     config::PartitionConfig,
     ids::{JobId, Name},
     job::{Job, JobSpec},
-    quota::{BILLING, Limit, Measure, NODES, Scope},
+    quota::{BILLING, LICENSE, Limit, Measure, NODES, Scope},
     resources::Resources,
-    time::TimeLimit,
+    time::{TimeLimit, YEAR_SECONDS},
 };
 
-use super::{View, YEAR_SECONDS, placement::Claim};
+use super::{View, placement::Claim};
 use crate::state::{Holder, Payer, Rule, State, Tally, WALL, holders};
 
 /// What a job would have.
@@ -34,7 +34,7 @@ pub fn billing(state: &State, partition: &PartitionConfig, resources: &Resources
     }
     let charge =
         |(name, weight): (&Name, &f64)| weight * if &**name == NODES { nodes } else { resources.get(name) } as f64;
-    let (of_cluster, of_nodes): (Vec<_>, Vec<_>) = weights.iter().partition(|(name, _)| name.starts_with("license/"));
+    let (of_cluster, of_nodes): (Vec<_>, Vec<_>) = weights.iter().partition(|(name, _)| name.starts_with(LICENSE));
     let combine = if state.config.settings.scheduling.has_flag("max_tres") { f64::max } else { |sum, more| sum + more };
     (of_nodes.into_iter().map(charge).fold(0.0, combine) + of_cluster.into_iter().map(charge).sum::<f64>()) as u64
 }
@@ -129,7 +129,7 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn set_present(&mut self, job: &Job, present: bool) {
-        if let Some(partition) = job.partition.as_ref().and_then(|name| self.view.state.config.partition(name)) {
+        if let Some(partition) = self.view.state.config.partition_of(job) {
             let nodes = || job.shares.iter().map(|share| &share.node);
             self.change(&job.spec, partition, |tally, _| tally.enter_running(job.id, &job.tracked(), nodes(), present));
         }
@@ -261,7 +261,7 @@ pub fn overdrawn(view: View) -> Vec<JobId> {
         .filter(|(holder, tally)| !scheduling.enforces("safe") && !tally.running.is_empty() && is_spent(holder));
     let is_bound = |id: &JobId, holder: &Holder| {
         let job = &state.jobs[id];
-        let partition = job.partition.as_ref().and_then(|name| state.config.partition(name));
+        let partition = state.config.partition_of(job);
         let rules = partition.map(|partition| state.rules(&job.spec, partition)).unwrap_or_default();
         rules.iter().any(|rule| {
             rule.holder == *holder

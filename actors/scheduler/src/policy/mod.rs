@@ -32,7 +32,7 @@ pub use self::{
     reasons::{Explainer, Obstacle, obstacle},
     why::explain,
 };
-use crate::state::{State, YEAR_SECONDS};
+use crate::state::State;
 
 #[derive(Clone, Copy)]
 pub struct View<'a> {
@@ -46,7 +46,12 @@ pub struct View<'a> {
 pub fn fit_together<'a>(state: &State, specs: impl IntoIterator<Item = &'a JobSpec>) -> bool {
     let mut rooms = rooms::Rooms::when_idle(state);
     let mut specs = specs.into_iter().cloned().map(Arc::new);
-    specs.all(|spec| partitions(state, &spec).any(|partition| rooms.take(&spec, partition, |_| true).is_some()))
+    specs.all(|spec| {
+        partitions(state, &spec).any(|partition| {
+            let placer = placement::Placer::new(state, &spec, partition);
+            rooms.find(&placer, |_| true).map(|claims| rooms.occupy(&placer, claims, Time::default())).is_some()
+        })
+    })
 }
 
 /// How many more of its array's tasks may run.

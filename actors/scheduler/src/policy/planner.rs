@@ -19,11 +19,11 @@ use muster_schemas::{
     job::{Job, JobSpec, JobState},
     quota::{BILLING, Measure, NODES},
     request::Share,
-    time::{Time, TimeLimit},
+    time::{Time, TimeLimit, YEAR_SECONDS},
 };
 
 use super::{
-    View, YEAR_SECONDS,
+    View,
     limits::{Breach, Demand, Ledger},
     partitions,
     placement::{Claim, Placer},
@@ -199,12 +199,7 @@ impl<'a> Planner<'a> {
     /// Takes the queue in order, up to the job `until`. To foresee, it makes a promise to every job that waits.
     pub(super) fn walk(&mut self, until: Option<JobId>, foresees: bool) {
         let (state, scheduling) = (self.ranking.view.state, &self.ranking.view.state.config.settings.scheduling);
-        let level_of = |job: &&Job| {
-            job.partition
-                .as_ref()
-                .and_then(|name| state.config.partition(name))
-                .map(|own| self.ranking.level(&job.spec, own))
-        };
+        let level_of = |job: &&Job| state.config.partition_of(job).map(|own| self.ranking.level(&job.spec, own));
         let mut displaced =
             state.index.displaced.iter().map(|id| &state.jobs[id]).map(|job| (level_of(&job), job)).collect_vec();
         displaced.sort_by_key(|(level, job)| (*level, std::cmp::Reverse(job.id)));
@@ -238,8 +233,7 @@ impl<'a> Planner<'a> {
                 Err(Hitch::NoRoom) if queue.is_empty() && !foresees => break,
                 Err(Hitch::NoRoom) if !scheduling.backfills && !foresees => self.close_nodes(job),
                 Err(Hitch::NoRoom) => {
-                    let asks =
-                        state.accounts.qos.get(&*spec.qos).is_none_or(|qos| !qos.flags.contains(&QosFlag::NoReserve));
+                    let asks = !state.accounts.has_flag(&spec.qos, QosFlag::NoReserve);
                     if (is_owed && asks || self.evicting.contains(&job.id)) && !self.is_hopeless(job) {
                         self.waiting.push(job);
                         queue.advance(class);
@@ -282,8 +276,7 @@ impl<'a> Planner<'a> {
             .map(|partition| Placer::new(state, &job.spec, partition).depth)
             .max()
             .unwrap_or(1);
-        let partition =
-            job.partition.as_ref().and_then(|name| state.config.partition(name)).filter(|_| job.has_yielded());
+        let partition = state.config.partition_of(job).filter(|_| job.has_yielded());
         let is_within_limits = |partition| {
             self.ledger
                 .breach(
@@ -427,7 +420,7 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         self.switches_wanted(job).into_iter().for_each(|(_, until)| self.wake_at(until));
-        let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len());
+        let tasks = job.multiplicity();
         let started = self.started_of_array.get(&job.family()).copied().unwrap_or(0);
         for _ in 0..tasks.min(throttle_room(state, job).saturating_sub(started)) {
             match job.spec.component {

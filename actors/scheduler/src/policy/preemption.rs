@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
         };
         let will_do = |mode: &PreemptMode| match mode {
             PreemptMode::Suspend => job.shares.iter().all(has_memory),
-            PreemptMode::Requeue => job.spec.batch.is_some() && job.spec.may_requeue(),
+            PreemptMode::Requeue => job.spec.can_run_again(),
             _ => true,
         };
         self.ranking.view.state.config.site.methods.iter().copied().find(will_do).unwrap_or_default()
@@ -64,7 +64,7 @@ impl<'a> Planner<'a> {
     fn victim(&mut self, placer: &Placer, own_level: u32, job: &'a Job) -> Option<Victim<'a>> {
         let View { state, now, .. } = self.ranking.view;
         let (scheduling, qos) = (&state.config.settings.scheduling, state.accounts.qos.get(&*job.spec.qos));
-        let partition = state.config.partition(job.partition.as_ref()?)?;
+        let partition = state.config.partition_of(job)?;
         if job.is_leaving() {
             return Some(Victim { job, mode: PreemptMode::Off });
         }

@@ -99,17 +99,16 @@ impl Obstacle {
     }
 }
 
-fn is_exempt(state: &State, spec: &JobSpec, flag: QosFlag) -> bool {
-    state.accounts.qos.get(&*spec.qos).is_some_and(|qos| qos.flags.contains(&flag))
-}
-
 /// The fewest and the most nodes that the partition lets the job have.
 pub(super) fn node_bounds(state: &State, spec: &JobSpec, partition: &PartitionConfig) -> (u32, u32) {
-    let least =
-        Some(partition.min_nodes).filter(|least| *least > 1 && !is_exempt(state, spec, QosFlag::PartitionMinNodes));
+    let least = Some(partition.min_nodes)
+        .filter(|least| *least > 1 && !state.accounts.has_flag(&spec.qos, QosFlag::PartitionMinNodes));
     (
         least.unwrap_or(0),
-        partition.max_nodes.filter(|_| !is_exempt(state, spec, QosFlag::PartitionMaxNodes)).unwrap_or(u32::MAX),
+        partition
+            .max_nodes
+            .filter(|_| !state.accounts.has_flag(&spec.qos, QosFlag::PartitionMaxNodes))
+            .unwrap_or(u32::MAX),
     )
 }
 
@@ -138,7 +137,7 @@ pub(super) fn limit(state: &State, spec: &JobSpec, partition: &PartitionConfig) 
     let widest =
         spec.request.chunks.iter().map(|chunk| chunk.nodes.map_or(chunk.copies.unwrap_or(u32::MAX), |range| range.max));
     let widest = widest.fold(0, u32::saturating_add);
-    if time > partition.max_time && !is_exempt(state, spec, QosFlag::PartitionTimeLimit) {
+    if time > partition.max_time && !state.accounts.has_flag(&spec.qos, QosFlag::PartitionTimeLimit) {
         let [asked, most] = [time, partition.max_time].map(|limit| duration::limit(limit, duration::long));
         Some(Obstacle::TimeLimit { asked, most })
     } else if asked > most {
@@ -152,10 +151,13 @@ pub(super) fn limit(state: &State, spec: &JobSpec, partition: &PartitionConfig) 
 }
 
 pub fn obstacle(state: &State, spec: &Arc<JobSpec>, partition: &PartitionConfig) -> Option<Obstacle> {
-    let fits = |is_open: &dyn Fn(usize) -> bool| Rooms::when_idle(state).take(spec, partition, is_open).is_some();
-    let limit = limit(state, spec, partition);
-    if limit.is_some() || fits(&|node| state.index.nodes[node].usable) {
-        return limit;
+    if let Some(limit) = limit(state, spec, partition) {
+        return Some(limit);
+    }
+    let (rooms, placer) = (Rooms::when_idle(state), Placer::new(state, spec, partition));
+    let fits = |is_open: &dyn Fn(usize) -> bool| rooms.find(&placer, is_open).is_some();
+    if fits(&|node| state.index.nodes[node].usable) {
+        return None;
     }
     let most = state.index.partitions[&partition.name].capacity.cpus;
     Some(match spec.request.minimum().cpus {
@@ -256,7 +258,7 @@ impl<'a> Explainer<'a> {
                         .any(|other| other.is_for_maintenance())
                 };
                 spec.reservation.is_none()
-                    && Rooms::when_idle(state).take(spec, partition, |node| !is_maintained(node)).is_none()
+                    && Rooms::when_idle(state).find(&placer, |node| !is_maintained(node)).is_none()
             };
             match planner.find_room(&placer).err()? {
                 Hitch::Limit(breach) => Some(Reason::Limit(breach.limit.reason().into())),

@@ -3,9 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use muster_schemas::{
-    config::PartitionConfig,
     ids::JobId,
-    job::{Job, JobSpec},
+    job::Job,
     request::{Share, Tenure},
     resources::Resources,
     time::Time,
@@ -37,8 +36,12 @@ impl<'a> Rooms<'a> {
         Self { idle: true, ..Self::now(state) }
     }
 
+    fn room(&self, number: usize) -> &Room {
+        self.changed.get(&number).map_or(&self.state.index.place(number).room, |(room, _)| room)
+    }
+
     pub fn idle_cpus(&self, number: usize) -> u64 {
-        self.changed.get(&number).map_or(&self.state.index.place(number).room, |(room, _)| room).idle_cpus()
+        self.room(number).idle_cpus()
     }
 
     pub fn has_taken(&self, id: JobId) -> bool {
@@ -141,20 +144,13 @@ impl<'a> Rooms<'a> {
     /// Whether a suspended job can have back what it gave up.
     pub fn can_restore(&self, job: &Job, depth: u32) -> bool {
         self.state.index.places_of(job).all(|(number, share)| {
-            let room = self.changed.get(&number).map_or(&self.state.index.place(number).room, |(room, _)| room);
+            let room = self.room(number);
             room.has_cpus_of(&share, depth) && (!job.has_yielded() || share.resources.fits_in(&room.free(depth)))
         })
     }
 
-    /// Takes what the job needs from the partition's open nodes, whatever lies ahead.
-    pub fn take(
-        &mut self,
-        spec: &std::sync::Arc<JobSpec>,
-        partition: &PartitionConfig,
-        is_open: impl Fn(usize) -> bool,
-    ) -> Option<Vec<Share>> {
-        let placer = Placer::new(self.state, spec, partition);
-        let claims = topology::arrange(&placer, &|number| is_open(number).then(|| self.free(number, &placer))?)?;
-        Some(self.occupy(&placer, claims, Time::default()))
+    /// What the job would take from the open nodes, whatever lies ahead.
+    pub fn find(&self, placer: &Placer, is_open: impl Fn(usize) -> bool) -> Option<Vec<Claim>> {
+        topology::arrange(placer, &|number| is_open(number).then(|| self.free(number, placer))?)
     }
 }

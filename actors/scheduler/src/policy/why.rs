@@ -8,7 +8,7 @@ use muster_schemas::{
     quota::{self, Measure, Scope},
     request::{self, NodeRange},
     text::{duration, size, timestamp},
-    time::{Time, TimeLimit},
+    time::{Time, TimeLimit, YEAR_SECONDS},
 };
 
 use super::{
@@ -142,7 +142,7 @@ impl Teller<'_> {
         if is_in_line {
             lines.push(self.ahead(job));
             lines.push(match planner.estimate(spec, self.view.now).map(|estimate| estimate.start) {
-                Some(start) if start.seconds_since(self.view.now) < super::YEAR_SECONDS / 2 => {
+                Some(start) if start.seconds_since(self.view.now) < YEAR_SECONDS / 2 => {
                     let rivals = if state.config.settings.scheduling.priority == muster_schemas::config::PriorityKind::Muster { "more urgent or shorter" } else { "more urgent" };
  format!("Expected start: {} at the latest, unless {rivals} jobs come.", self.time(start))
                 }
@@ -282,7 +282,7 @@ impl Teller<'_> {
             }
             Some(fits).filter(|fits| *fits > 0 && !starts(present))
         };
-        let minutes = spec.time_limit.and_then(TimeLimit::seconds).unwrap_or(super::YEAR_SECONDS).div_ceil(60);
+        let minutes = spec.time_limit.and_then(TimeLimit::seconds).unwrap_or(YEAR_SECONDS).div_ceil(60);
         let time = largest(minutes, &|spec, minutes| spec.time_limit = Some(TimeLimit::Seconds(60 * minutes)));
         let nodes = largest(chunk.nodes.map_or(0, |range| range.min.into()), &|spec, nodes| {
             chunk_of(spec).nodes = Some(NodeRange { min: nodes as u32, max: nodes as u32 })

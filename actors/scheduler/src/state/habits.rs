@@ -113,10 +113,7 @@ impl Backlog {
                 self.running_until +=
                     cpus * i128::from(job.deadline().unwrap_or(started.plus_seconds(expected.into())).seconds());
             }
-            None => {
-                self.queued +=
-                    cpus * i128::from(expected) * i128::from(job.array.as_ref().map_or(1, |part| part.tasks.len()))
-            }
+            None => self.queued += cpus * i128::from(expected) * i128::from(job.multiplicity()),
         }
     }
 }

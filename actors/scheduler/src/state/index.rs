@@ -18,15 +18,13 @@ use muster_schemas::{
     reservation::Reservation,
     resources::Resources,
     step::Step,
-    time::Time,
+    time::{Time, YEAR_SECONDS},
 };
 
 use super::{Holder, Room, State, Tally, habits::Backlog, tallies, usage::charge_mark};
 
 /// A node's memory where it is not counted: more than any jobs can ask for.
 const BOUNDLESS: u64 = u64::MAX / 2;
-/// What a job without a time limit is planned with. So such jobs are expected to end in the order in which they began.
-pub const YEAR_SECONDS: u64 = 365 * 86_400;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Index {

@@ -17,7 +17,7 @@ use std::{
 };
 
 use bytes::Bytes;
-pub use index::{Class, Index, Rank, Tenant, YEAR_SECONDS, hopelessness};
+pub use index::{Class, Index, Rank, Tenant, hopelessness};
 use muster_schemas::{
     accounts::Accounts,
     config::{Config, PartitionConfig},

@@ -135,7 +135,7 @@ impl State {
             if job.outcome.is_none() || was_in_time {
                 let step_ran_out = !exit.is_success() && job.derived_exit == Exit::OUT_OF_MEMORY;
                 job.exit = if step_ran_out { Exit::OUT_OF_MEMORY } else { exit };
-                let may_requeue = job.spec.batch.is_some() && job.spec.may_requeue() && exit.signal == 0;
+                let may_requeue = job.spec.can_run_again() && exit.signal == 0;
                 let is_among = |codes: &IndexSet| may_requeue && codes.contains(exit.code.into());
                 let (is_requeued, is_held) =
                     (is_among(&config.settings.requeue_exits), is_among(&config.settings.hold_exits));

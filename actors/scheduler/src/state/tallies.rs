@@ -175,7 +175,7 @@ pub(super) fn enter(
     present: bool,
 ) {
     let names = job.partition.as_ref().map_or(&job.spec.partitions[..], std::slice::from_ref);
-    let tasks = job.array.as_ref().map_or(1, |part| part.tasks.len().into());
+    let tasks = u64::from(job.multiplicity());
     for holder in holders(accounts, config, &job.spec, names.iter().filter_map(|name| config.partition(name))) {
         let tally = tallies.entry(holder.clone()).or_default();
         tally.submitted = if present { tally.submitted + tasks } else { tally.submitted - tasks };

@@ -81,8 +81,7 @@ impl State {
         let key = Key { account: spec.account.as_str().into(), user: spec.owner.user.clone(), partition };
         let tracked = job.tracked();
         for payer in all_qos.map(Payer::Qos).chain([Payer::User(key)]) {
-            let has_flag = |name| self.accounts.qos.get(name).is_some_and(|qos| qos.flags.contains(&QosFlag::NoDecay));
-            let decays = !matches!(&payer, Payer::Qos(name) if has_flag(name));
+            let decays = !matches!(&payer, Payer::Qos(name) if self.accounts.has_flag(name, QosFlag::NoDecay));
             let book = self.usage.books.entry(payer).or_insert(Book { opened: at, ..Book::default() });
             book.advance(at);
             book.half_life_seconds = if decays { self.config.settings.scheduling.half_life_seconds } else { 0 };

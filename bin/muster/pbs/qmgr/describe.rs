@@ -75,7 +75,7 @@ fn server(config: &Config) -> Object {
     let (site, mut all) = (&config.site, Object::new(&config.settings.cluster_name));
     all.put("server_state", if site.schedules { "Active" } else { "Idle" });
     all.put("scheduling", boolean(site.schedules));
-    all.put("default_queue", config.partitions.iter().find(|queue| queue.is_default).map_or("", |queue| &queue.name));
+    all.put("default_queue", config.default_partition().map_or("", |queue| &queue.name));
     put_rules(&mut all, &site.rules, config);
     all.put_amounts("resources_available", &site.counted, config);
     all.put("job_history_enable", boolean(site.shows_history));

@@ -1,11 +1,9 @@
 //! The grammar of a directive.
 
 use anyhow::{Context, Result, anyhow, ensure};
+use muster_schemas::text::unquoted;
 
-use crate::{
-    pbs::job_options,
-    slurm::{submit::context::unquoted, values::keyword},
-};
+use crate::{pbs::job_options, slurm::values::keyword};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verb {

@@ -126,10 +126,7 @@ fn set_server(config: &mut Config, setting: &Setting) -> Result<()> {
                 .partitions
                 .iter_mut()
                 .for_each(|queue| queue.is_default = setting.value.as_deref() == Some(&queue.name));
-            ensure!(
-                setting.value.is_none() || config.partitions.iter().any(|queue| queue.is_default),
-                Kind::Queue.unknown()
-            );
+            ensure!(setting.value.is_none() || config.default_partition().is_some(), Kind::Queue.unknown());
         }
         "resources_available" => {
             ensure!(

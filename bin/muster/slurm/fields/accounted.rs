@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use muster_schemas::{
     accounting::{JobRecord, LocatedUsage, Run, StepRecord},
-    ids::{Selector, StepId, sluid},
+    ids::{StepId, sluid},
     resources::Resources,
     text::{duration, hostlist, pattern},
     usage::Metric::*,
@@ -105,7 +105,7 @@ fn file(job: &JobRecord, name: &str, style: &Style) -> String {
     if !style.expands_patterns || name.is_empty() {
         return if name.is_empty() { String::new() } else { whole(name) };
     }
-    let task = job.array_id.parse::<Selector>().ok().and_then(|id| id.tasks?.first());
+    let task = job.array_tasks().and_then(|tasks| tasks.first());
     let nodes = hostlist::expand(&job.run.node_list).unwrap_or_default();
     let values = pattern::Values {
         job: job.id,

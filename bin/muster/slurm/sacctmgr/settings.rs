@@ -9,7 +9,7 @@ use muster_schemas::{
     config::PreemptMode,
     ids::Name,
     quota::{self, LIMIT_NAMES, LimitName, Limits, Measure},
-    text::duration,
+    text::{duration, unquoted},
 };
 
 use crate::slurm::values::{among, keyword};
@@ -33,11 +33,10 @@ pub fn names(list: &str) -> impl Iterator<Item = Name> {
 
 impl Pair {
     pub fn new(key: &str, value: &str) -> Self {
-        let unquoted = ['"', '\''].iter().find_map(|mark| value.strip_prefix(*mark)?.strip_suffix(*mark));
         Self {
             key: key.trim_end_matches(['+', '-']).into(),
             adds: sign(key.chars().last()),
-            value: unquoted.unwrap_or(value).into(),
+            value: unquoted(value).into(),
         }
     }
 

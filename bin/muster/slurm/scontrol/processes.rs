@@ -13,6 +13,7 @@ use muster_schemas::{
     },
     ids::{Name, Selector},
     job::JobState,
+    time::YEAR_SECONDS,
 };
 
 use crate::slurm::fields::{Style, Units, steps::StepRow};
@@ -62,7 +63,7 @@ pub fn run(verb: &str, words: &[String]) -> Result<u8> {
             &holder.ok_or_else(|| verbatim(1, "Failed to locate job for requested pid"))?.0.job,
             Style::new(Units::Fitting),
         );
-        let end = job.deadline().unwrap_or(style.now.plus_seconds(365 * 86_400));
+        let end = job.deadline().unwrap_or(style.now.plus_seconds(YEAR_SECONDS));
         writeln!(
             out,
             "Slurm JobId={} ends at {}\n\nJob remaining time is {}",

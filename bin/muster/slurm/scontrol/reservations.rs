@@ -11,7 +11,7 @@ use muster_schemas::{
     quota::{self, LICENSE},
     reservation::{Flag, Reservation},
     text::{duration, hostlist, timestamp::Lean},
-    time::Time,
+    time::{Time, YEAR_SECONDS},
 };
 use serde_json::{Value, json};
 
@@ -23,8 +23,6 @@ use crate::slurm::{
 };
 
 const KEYS: &str = "StartTime EndTime Duration Nodes NodeCnt NodeCount Users Accounts Groups Flags Features Licenses PartitionName Comment";
-/// What a reservation without an end is given.
-const YEAR_SECONDS: u64 = 365 * 86_400;
 
 fn change(list: &mut Vec<Name>, sign: Option<char>, named: Vec<Name>) {
     match sign {

@@ -10,7 +10,12 @@ use anyhow::{Context as _, Result};
 use bytes::Bytes;
 use itertools::Itertools;
 use muster::locate;
-use muster_schemas::{codec, environment::describes_a_job, step::Context, text::rlimits};
+use muster_schemas::{
+    codec,
+    environment::describes_a_job,
+    step::Context,
+    text::{rlimits, split_outside_quotes, unquoted},
+};
 use nix::{
     libc,
     sys::stat::{Mode, umask},
@@ -38,13 +43,8 @@ pub struct Export {
 
 impl Export {
     pub fn set(&mut self, text: &str) {
-        let mut quote = None;
-        let is_separator = |c: char| {
-            quote = if quote == Some(c) { None } else { quote.or("'\"".contains(c).then_some(c)) };
-            c == ',' && quote.is_none()
-        };
         (self.base, self.named) = (Base::Named, Vec::new());
-        for item in text.split(is_separator).filter(|item| !item.is_empty()) {
+        for item in split_outside_quotes(text) {
             match item.to_ascii_uppercase().as_str() {
                 "ALL" => self.base = Base::All,
                 "NONE" => self.base = Base::Named,
@@ -115,10 +115,6 @@ fn login_variables(run_shell: bool) -> Result<Vec<(OsString, OsString)>> {
         .skip(1)
         .filter_map(|entry| entry.splitn(2, |byte| *byte == b'=').collect_tuple());
     Ok(entries.map(|(name, value)| (OsStr::from_bytes(name).into(), OsStr::from_bytes(value).into())).collect())
-}
-
-pub fn unquoted(value: &str) -> &str {
-    ['\'', '"'].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(value)
 }
 
 fn soft_limit(resource: u32) -> Option<(u32, u64)> {
