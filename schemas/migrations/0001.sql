@@ -21,6 +21,8 @@ CREATE TABLE ended_jobs (
     nodes UINTEGER NOT NULL,
     cpus UBIGINT NOT NULL,
     memory_mb UBIGINT NOT NULL,
+    gpus UBIGINT NOT NULL,
+    gres VARCHAR NOT NULL,
     submit_line VARCHAR NOT NULL,
     suspended_since BIGINT,
     suspended_us UBIGINT NOT NULL,
@@ -45,6 +47,7 @@ CREATE TABLE ended_jobs (
     requested_nodes UINTEGER NOT NULL,
     requested_cpus UBIGINT NOT NULL,
     requested_memory_mb UBIGINT NOT NULL,
+    requested_gres VARCHAR NOT NULL,
     constraints VARCHAR NOT NULL,
     comment VARCHAR NOT NULL,
     admin_comment VARCHAR NOT NULL,
@@ -77,6 +80,8 @@ CREATE TABLE ended_steps (
     nodes UINTEGER NOT NULL,
     cpus UBIGINT NOT NULL,
     memory_mb UBIGINT NOT NULL,
+    gpus UBIGINT NOT NULL,
+    gres VARCHAR NOT NULL,
     submit_line VARCHAR NOT NULL,
     suspended_since BIGINT,
     suspended_us UBIGINT NOT NULL,
@@ -84,7 +89,12 @@ CREATE TABLE ended_steps (
     measured_tasks UINTEGER NOT NULL,
     system_us UBIGINT NOT NULL,
     cpu_khz_total UBIGINT NOT NULL,
+    -- Of the nodes' processors.
     energy_joules UBIGINT,
+    -- These two are sums over the JSON list that follows them, which has the figures of each GPU.
+    gpu_joules UBIGINT,
+    gpu_busy_us UBIGINT NOT NULL,
+    gpu_usage VARCHAR,
     cpu_us_total UBIGINT NOT NULL,
     cpu_us_max UBIGINT NOT NULL, cpu_us_max_task UINTEGER NOT NULL, cpu_us_max_node VARCHAR NOT NULL,
     cpu_us_min UBIGINT NOT NULL, cpu_us_min_task UINTEGER NOT NULL, cpu_us_min_node VARCHAR NOT NULL,
@@ -102,7 +112,13 @@ CREATE TABLE ended_steps (
     read_bytes_min UBIGINT NOT NULL, read_bytes_min_task UINTEGER NOT NULL, read_bytes_min_node VARCHAR NOT NULL,
     written_bytes_total UBIGINT NOT NULL,
     written_bytes_max UBIGINT NOT NULL, written_bytes_max_task UINTEGER NOT NULL, written_bytes_max_node VARCHAR NOT NULL,
-    written_bytes_min UBIGINT NOT NULL, written_bytes_min_task UINTEGER NOT NULL, written_bytes_min_node VARCHAR NOT NULL
+    written_bytes_min UBIGINT NOT NULL, written_bytes_min_task UINTEGER NOT NULL, written_bytes_min_node VARCHAR NOT NULL,
+    gpu_bytes_total UBIGINT NOT NULL,
+    gpu_bytes_max UBIGINT NOT NULL, gpu_bytes_max_task UINTEGER NOT NULL, gpu_bytes_max_node VARCHAR NOT NULL,
+    gpu_bytes_min UBIGINT NOT NULL, gpu_bytes_min_task UINTEGER NOT NULL, gpu_bytes_min_node VARCHAR NOT NULL,
+    gpu_percent_total UBIGINT NOT NULL,
+    gpu_percent_max UBIGINT NOT NULL, gpu_percent_max_task UINTEGER NOT NULL, gpu_percent_max_node VARCHAR NOT NULL,
+    gpu_percent_min UBIGINT NOT NULL, gpu_percent_min_task UINTEGER NOT NULL, gpu_percent_min_node VARCHAR NOT NULL
 );
 CREATE TABLE live_steps AS FROM ended_steps;
 CREATE VIEW steps AS FROM ended_steps UNION ALL FROM live_steps;
@@ -118,7 +134,11 @@ CREATE TABLE history (
     peak_cpus FLOAT NOT NULL,
     peak_rss_bytes UBIGINT NOT NULL,
     read_bytes UBIGINT NOT NULL,
-    written_bytes UBIGINT NOT NULL
+    written_bytes UBIGINT NOT NULL,
+    gpu_us UBIGINT NOT NULL,
+    peak_gpu_bytes UBIGINT NOT NULL,
+    gpu_millijoules UBIGINT NOT NULL,
+    peak_gpu_mhz UINTEGER NOT NULL
 );
 
 -- Scripts (kind 0) and environments (1), where AccountingStoreFlags asks for them.

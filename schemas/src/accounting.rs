@@ -1,5 +1,6 @@
 //! Jobs and steps as accounting keeps them: flat, and without scripts or environments.
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
     step::{Step, Stream},
     text::IndexSet,
     time::{Pauses, Time, TimeLimit},
-    usage::{Metric, StepUsage},
+    usage::{GpuUsage, Metric, StepUsage, sum_of_known},
 };
 
 /// The SQL that brings the database from each format to the next. Its format is their number.
@@ -26,10 +27,13 @@ pub struct Run {
     pub started: Option<Time>,
     pub ended: Option<Time>,
     pub node_list: String,
-    /// This and the next two are what it was given: zero if it never started.
+    /// This and the next four are what it was given: zero if it never started.
     pub nodes: u32,
     pub cpus: u64,
     pub memory_mb: u64,
+    pub gpus: u64,
+    /// See [`crate::resources::Resources::gres_list`].
+    pub gres: String,
     pub submit_line: String,
     pub pauses: Pauses,
 }
@@ -71,6 +75,7 @@ pub struct JobRecord {
     pub requested_nodes: u32,
     pub requested_cpus: u64,
     pub requested_memory_mb: u64,
+    pub requested_gres: String,
     pub constraints: String,
     pub comment: String,
     pub admin_comment: String,
@@ -100,7 +105,7 @@ pub struct StepRecord {
 pub struct LocatedUsage {
     pub usage: StepUsage,
     /// For each metric, the node of its maximum and that of its minimum.
-    pub nodes: [(String, String); 6],
+    pub nodes: [(String, String); Metric::ALL.len()],
 }
 
 impl LocatedUsage {
@@ -121,6 +126,8 @@ fn run_on(shares: &[Share]) -> Run {
         nodes: shares.len() as u32,
         cpus: total.cpus,
         memory_mb: total.memory_mb,
+        gpus: total.get(crate::quota::GPU),
+        gres: total.gres_list(),
         ..Run::default()
     }
 }
@@ -207,6 +214,7 @@ impl JobRecord {
             requested_nodes: spec.request.min_nodes(),
             requested_cpus: requested.cpus,
             requested_memory_mb: requested.memory_mb,
+            requested_gres: requested.gres_list(),
             constraints: spec.request.constraint.text.clone(),
             comment: spec.comment.clone(),
             admin_comment: spec.admin_comment.clone(),
@@ -228,6 +236,32 @@ impl StepRecord {
     pub fn cpu_us(steps: &[Self]) -> (u64, u64) {
         let usages = steps.iter().filter_map(|step| Some(&step.usage.as_ref()?.usage));
         usages.fold((0, 0), |(all, system), usage| (all + usage.spread(Metric::Cpu).total, system + usage.system_us))
+    }
+
+    /// What these steps used of each GPU. A batch script watches its GPUs while the other steps run, so it
+    /// stands for them all.
+    pub fn gpus(steps: &[Self]) -> Vec<GpuUsage> {
+        let mut all = std::collections::BTreeMap::<_, (bool, GpuUsage)>::new();
+        for step in steps.iter().sorted_by_key(|step| step.id != StepId::Batch) {
+            for gpu in step.usage.iter().flat_map(|located| &located.usage.gpus) {
+                match all.get_mut(&(&gpu.node, gpu.index)) {
+                    None => _ = all.insert((&gpu.node, gpu.index), (step.id == StepId::Batch, gpu.clone())),
+                    // On a shared GPU each step sees only its own processes.
+                    Some((is_batch, known)) if !*is_batch || gpu.is_shared => known.add(gpu, !*is_batch),
+                    Some((_, known)) => known.peak_bytes = known.peak_bytes.max(gpu.peak_bytes),
+                }
+            }
+        }
+        all.into_values().map(|(_, gpu)| gpu).collect()
+    }
+
+    /// A node's processors are not divided among its steps, so theirs is that of the hungriest one.
+    pub fn joules(steps: &[Self]) -> Option<u64> {
+        let processors = steps.iter().filter_map(|step| step.usage.as_ref()?.usage.energy_joules).max();
+        sum_of_known([
+            processors,
+            sum_of_known(Self::gpus(steps).iter().map(|gpu| gpu.millijoules)).map(|all| all / 1000),
+        ])
     }
 
     pub fn of(step: &Step) -> Self {

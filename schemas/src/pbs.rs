@@ -11,7 +11,7 @@ use crate::{
     ids::Name,
     job::Job,
     limits,
-    quota::LICENSE,
+    quota::{GRES, LICENSE},
     request::{Arrangement, Chunk, Request, Share},
     resources::Resources,
     text::{digits, duration, size::MIB},
@@ -19,7 +19,6 @@ use crate::{
 };
 
 pub const VERSION: &str = "23.06.06";
-pub const COUNTED_ON_NODE: &str = "gres/";
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,7 +117,7 @@ pub fn tracked_name(site: &Site, name: &str) -> Result<Name, Refusal> {
     Ok(match resource(site, name)?.1 {
         _ if name == "ncpus" => "cpu".into(),
         _ if name == "mem" => "mem".into(),
-        Usage::CountedOnNode => format!("{COUNTED_ON_NODE}{name}").into(),
+        Usage::CountedOnNode => format!("{GRES}{name}").into(),
         Usage::CountedInCluster => format!("{LICENSE}{name}").into(),
         _ => return Err(Refusal::ResourceValue(format!("{name} is not a resource that jobs use up"))),
     })

@@ -14,6 +14,8 @@ use crate::{
 pub const NODES: &str = "node";
 pub const BILLING: &str = "billing";
 pub const LICENSE: &str = "license/";
+pub const GRES: &str = "gres/";
+pub const GPU: &str = "gres/gpu";
 
 /// Whose jobs are counted together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -202,6 +204,11 @@ impl Resources {
         }
     }
 
+    /// `gres/gpu=2,gres/gpu:a100=2`
+    pub fn gres_list(&self) -> String {
+        format_tres(self.by_name().filter(|(name, _)| name.starts_with(GRES)))
+    }
+
     pub fn by_name(&self) -> impl Iterator<Item = (&str, u64)> {
         [("cpu", self.cpus), ("mem", self.memory_mb)]
             .into_iter()
@@ -214,9 +221,8 @@ pub fn parse_tres(list: &str) -> Result<Vec<(Name, Option<u64>)>, Invalid> {
     let item = |item: &str| {
         let (name, amount) = item.trim().split_once('=')?;
         let name = name.to_lowercase().replace("memory", "mem").replace("nodes", NODES).replace("cpus", "cpu");
-        (["cpu", "mem", NODES, BILLING].contains(&&*name)
-            || [LICENSE, "gres/"].iter().any(|kind| name.starts_with(kind)))
-        .then_some(())?;
+        (["cpu", "mem", NODES, BILLING].contains(&&*name) || [LICENSE, GRES].iter().any(|kind| name.starts_with(kind)))
+            .then_some(())?;
         let amount = match amount {
             "-1" => None,
             _ if name == "mem" => Some(size::parse_megabytes(amount).ok()?),

@@ -2,7 +2,7 @@
 
 use duckdb::{
     Result, Row,
-    types::{FromSql, ToSqlOutput, ValueRef},
+    types::{FromSql, ToSqlOutput, Value, ValueRef},
 };
 use muster_schemas::{
     accounting::{JobRecord, LocatedUsage, Run, StepRecord},
@@ -65,8 +65,8 @@ pub fn step_number(step: StepId) -> i64 {
 
 fn put_run<'a>(row: &mut Values<'a>, run: &'a Run) {
     put!(row: &run.name, run.state.name(), run.cancelled_by.map(|uid| uid.0), run.exit.code, run.exit.signal);
-    put!(row: run.started, run.ended, &run.node_list, run.nodes, run.cpus, run.memory_mb, &run.submit_line);
-    put!(row: run.pauses.since, run.pauses.total_us);
+    put!(row: run.started, run.ended, &run.node_list, run.nodes, run.cpus, run.memory_mb, run.gpus, &run.gres);
+    put!(row: &run.submit_line, run.pauses.since, run.pauses.total_us);
 }
 
 pub fn of_job(job: &JobRecord) -> Values<'_> {
@@ -77,7 +77,7 @@ pub fn of_job(job: &JobRecord) -> Values<'_> {
     put!(row: job.time_limit.map(|limit| limit.seconds().map_or(UNLIMITED, |seconds| seconds as i64)), job.priority);
     put!(row: &job.qos, &job.reservation, &job.licenses, job.billing, job.requested_billing);
     put!(row: job.derived_exit.code, job.derived_exit.signal, job.requested_nodes, job.requested_cpus, job.requested_memory_mb);
-    put!(row: &job.constraints, &job.comment, &job.admin_comment, &job.extra, &job.exclusive);
+    put!(row: &job.requested_gres, &job.constraints, &job.comment, &job.admin_comment, &job.extra, &job.exclusive);
     put!(row: &job.launch_error, &job.wckey, &job.work_dir, &job.input, &job.output, &job.error);
     row
 }
@@ -88,6 +88,9 @@ pub fn of_step<'a>(key: StepKey, step: &'a StepRecord, unmeasured: &'a LocatedUs
     put_run(&mut row, &step.run);
     let LocatedUsage { usage, nodes } = step.usage.as_deref().unwrap_or(unmeasured);
     put!(row: usage.tasks, usage.system_us, usage.cpu_khz, usage.energy_joules);
+    put!(row: usage.gpu_joules(), usage.gpus.iter().map(|gpu| gpu.busy_us).sum::<u64>());
+    let each_gpu = Some(&usage.gpus).filter(|gpus| !gpus.is_empty()).and_then(|gpus| serde_json::to_string(gpus).ok());
+    row.push(ToSqlOutput::Owned(each_gpu.map_or(Value::Null, Value::Text)));
     for (spread, (max_node, min_node)) in usage.spreads.iter().zip(nodes) {
         put!(row: spread.total, spread.max.0, spread.max.1, max_node, spread.min.0, spread.min.1, min_node);
     }
@@ -98,6 +101,7 @@ pub fn of_point<'a>(key: StepKey, node: &'a str, point: &HistoryPoint) -> Values
     let mut row = Vec::with_capacity(10);
     put!(row: key.job.0, key.attempt, step_number(key.step), node, point.until, point.cpu_us, point.peak_cpus);
     put!(row: point.peak_rss_bytes, point.read_bytes, point.written_bytes);
+    put!(row: point.gpu_us, point.peak_gpu_bytes, point.gpu_millijoules, point.peak_gpu_mhz);
     row
 }
 
@@ -130,6 +134,8 @@ impl Reader<'_> {
             nodes: self.next()?,
             cpus: self.next()?,
             memory_mb: self.next()?,
+            gpus: self.next()?,
+            gres: self.next()?,
             submit_line: self.next()?,
             pauses: Pauses { since: self.time()?, total_us: self.next()? },
         })
@@ -163,6 +169,7 @@ impl Reader<'_> {
             requested_nodes: self.next()?,
             requested_cpus: self.next()?,
             requested_memory_mb: self.next()?,
+            requested_gres: self.next()?,
             constraints: self.next()?,
             comment: self.next()?,
             admin_comment: self.next()?,
@@ -189,7 +196,10 @@ impl Reader<'_> {
 
     fn usage(&mut self) -> Result<Box<LocatedUsage>> {
         let (tasks, system_us, cpu_khz, energy_joules) = (self.next()?, self.next()?, self.next()?, self.next()?);
-        let usage = StepUsage { tasks, system_us, cpu_khz, energy_joules, ..StepUsage::default() };
+        // The two sums are for those who write SQL.
+        self.1 += 2;
+        let gpus = self.next::<Option<String>>()?.and_then(|list| serde_json::from_str(&list).ok()).unwrap_or_default();
+        let usage = StepUsage { tasks, system_us, cpu_khz, energy_joules, gpus, ..StepUsage::default() };
         let mut located = Box::new(LocatedUsage { usage, ..LocatedUsage::default() });
         for (spread, nodes) in located.usage.spreads.iter_mut().zip(&mut located.nodes) {
             let total = self.next()?;

@@ -20,7 +20,7 @@ use muster_schemas::{
 use crate::columns::Reader;
 
 const STEP_COLUMNS: &str = "id, attempt, step, tasks, name, state, cancelled_by, exit_code, exit_signal, started, ended, \
-                            node_list, nodes, cpus, memory_mb, submit_line, suspended_since, suspended_us";
+                            node_list, nodes, cpus, memory_mb, gpus, gres, submit_line, suspended_since, suspended_us";
 /// Past this many ids, their span is asked for, and the rows are sifted afterwards.
 const LISTED_IDS: usize = 64;
 

@@ -38,6 +38,7 @@ impl History {
             peak_rss_bytes: total.rss_bytes,
             read_bytes: total.read_bytes.saturating_sub(self.counted.read_bytes),
             written_bytes: total.written_bytes.saturating_sub(self.counted.written_bytes),
+            ..HistoryPoint::default()
         });
         self.counted.raise_to(&total);
         if self.points.len() > MAX_POINTS {

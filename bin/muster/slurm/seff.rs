@@ -11,8 +11,11 @@ use muster_schemas::{
     job::JobState,
     text::{duration, size},
     time::Time,
-    usage::Metric,
+    usage::{GpuUsage, Metric},
 };
+
+/// A GPU that worked for less of its time sat idle.
+const IDLE_PERCENT: u64 = 1;
 
 static SEFF: Command<()> = Command::new("seff", "job_id", &[], "d,debug");
 
@@ -85,9 +88,40 @@ fn describe(job: &JobRecord, cluster: &str) -> Vec<String> {
             bytes(given / u64::from(run.nodes.max(1)))
         ),
     ]);
+    lines.extend(describe_gpus(job));
+    lines.extend(
+        StepRecord::joules(&job.steps)
+            .map(|joules| format!("Energy Consumed: {joules} J ({:.2} Wh)", joules as f64 / 3600.0)),
+    );
     lines.extend(
         (run.state == JobState::Running)
             .then(|| "WARNING: the job is still running, and only its ended steps are counted.".into()),
     );
     lines
+}
+
+fn describe_gpus(job: &JobRecord) -> Vec<String> {
+    let gpus = StepRecord::gpus(&job.steps);
+    let name = |gpu: &GpuUsage| format!("GPU {} on {}", gpu.index, gpu.node);
+    let each = gpus.iter().map(|gpu| {
+        let energy = gpu
+            .millijoules
+            .map(|all| format!(", {:.0} W, {} J", all as f64 * 1e3 / gpu.watched_us.max(1) as f64, all / 1000));
+        format!(
+            "{}: {} busy, {} of {}, {:.0} MHz{}",
+            name(gpu),
+            percent(gpu.busy_us as f64, gpu.watched_us as f64),
+            bytes(gpu.peak_bytes),
+            bytes(gpu.size_bytes),
+            gpu.graphics_mhz,
+            energy.unwrap_or_default()
+        )
+    });
+    let (busy, watched) =
+        gpus.iter().fold((0, 0), |(busy, watched), gpu| (busy + gpu.busy_us, watched + gpu.watched_us));
+    let whole = (watched > 0).then(|| format!("GPU Efficiency: {}", percent(busy as f64, watched as f64)));
+    let idle = gpus.iter().filter(|gpu| gpu.busy_us * 100 < gpu.watched_us * IDLE_PERCENT);
+    let warnings = idle.map(|gpu| format!("WARNING: {} sat idle.", name(gpu)));
+    let count = (job.run.gpus > 0).then(|| format!("GPUs: {}", job.run.gpus));
+    count.into_iter().chain(whole).chain(each).chain(warnings).collect()
 }

@@ -39,10 +39,10 @@ impl Reaped {
                 cpu_us: microseconds(used.ru_utime) + microseconds(used.ru_stime),
                 system_us: microseconds(used.ru_stime),
                 rss_bytes: used.ru_maxrss as u64 * 1024,
-                virtual_bytes: 0,
                 major_faults: used.ru_majflt as u64,
                 read_bytes,
                 written_bytes,
+                ..TaskUsage::default()
             };
             Some(Self { pid, kin, exit, usage })
         }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use itertools::Itertools;
 use muster_schemas::{
     accounting::{JobRecord, LocatedUsage, Run, StepRecord},
     ids::{StepId, sluid},
@@ -57,8 +58,8 @@ impl Row {
     fn allocated(&self, style: &Style) -> String {
         match self.run() {
             Run { nodes: 0, .. } => String::new(),
-            run if self.step.is_some() => style.tres(&Resources::new(run.cpus, run.memory_mb), run.nodes),
-            run => billed(&self.job, self.job.billing, (run.cpus, run.memory_mb, run.nodes), style),
+            run if self.step.is_some() => sorted_tres((run.cpus, run.memory_mb, run.nodes), &[&run.gres], style),
+            run => billed(&self.job, self.job.billing, (run.cpus, run.memory_mb, run.nodes), &run.gres, style),
         }
     }
 
@@ -75,25 +76,22 @@ impl Row {
         StepRecord::cpu_us(self.steps())
     }
 
-    /// A node's energy is not divided among its steps, so a job's is that of its hungriest one.
     fn joules(&self) -> Option<u64> {
-        self.steps().iter().filter_map(|step| step.usage.as_ref()?.usage.energy_joules).max()
+        StepRecord::joules(self.steps())
     }
 }
 
-fn billed(job: &JobRecord, billing: u64, (cpus, memory_mb, nodes): (u64, u64, u32), style: &Style) -> String {
+/// In alphabetical order. `more` are lists of the same kind.
+fn sorted_tres((cpus, memory_mb, nodes): (u64, u64, u32), more: &[&str], style: &Style) -> String {
+    let basic = style.tres(&Resources::new(cpus, memory_mb), nodes);
+    more.iter().chain([&&*basic]).flat_map(|list| list.split_terminator(',')).sorted().join(",")
+}
+
+fn billed(job: &JobRecord, billing: u64, size: (u64, u64, u32), gres: &str, style: &Style) -> String {
     let licenses = muster_schemas::quota::parse_licenses(&job.licenses).unwrap_or_default();
     let counted = licenses.named.iter().map(|(name, count)| format!("{name}={count}"));
     let billing = (billing > 0).then(|| format!("billing={billing}"));
-    let mut all: Vec<String> = style
-        .tres(&Resources::new(cpus, memory_mb), nodes)
-        .split(',')
-        .map(String::from)
-        .chain(counted)
-        .chain(billing)
-        .collect();
-    all.sort();
-    all.join(",")
+    sorted_tres(size, &[gres, &counted.chain(billing).join(",")], style)
 }
 
 fn planned_seconds(job: &JobRecord, style: &Style) -> u64 {
@@ -205,7 +203,7 @@ pub static FIELDS: &[Field<Row>] = &[
     column("ReqCPUS", 8, |r, _| r.step().map_or(r.job.requested_cpus, |step| step.run.cpus).to_string()),
     column("ReqMem", 10, |r, s| r.of_job(|j| s.megabytes(j.requested_memory_mb))),
     column("ReqNodes", 8, |r, _| r.step().map_or(r.job.requested_nodes, |step| step.run.nodes).to_string()),
-    column("ReqTRES", 10, |r, s| r.of_job(|j| billed(j, j.requested_billing, (j.requested_cpus, j.requested_memory_mb, j.requested_nodes), s))),
+    column("ReqTRES", 10, |r, s| r.of_job(|j| billed(j, j.requested_billing, (j.requested_cpus, j.requested_memory_mb, j.requested_nodes), &j.requested_gres, s))),
     column("Reservation", 20, |r, _| r.of_job(|j| j.reservation.clone())),
     column("Restarts", 8, |r, _| r.of_job(|j| j.attempt.to_string())),
     column("SLUID", 14, |r, _| sluid(r.job.id, r.job.attempt)),

@@ -25,7 +25,7 @@ fn word(row: &Row, metric: Metric, figure: Figure, amount: impl Fn(u64) -> Strin
     let Some(located) = row.usage() else { return String::new() };
     let (Spread { max, min, total }, (max_node, min_node)) =
         (located.usage.spread(metric), &located.nodes[metric as usize]);
-    let grain = if matches!(metric, Metric::Rss | Metric::Virtual) { 1024 } else { 1 };
+    let grain = if matches!(metric, Metric::Rss | Metric::Virtual | Metric::GpuMemory) { 1024 } else { 1 };
     match figure {
         Figure::Max => amount(max.0),
         Figure::MaxNode => max_node.clone(),
@@ -41,8 +41,8 @@ fn word(row: &Row, metric: Metric, figure: Figure, amount: impl Fn(u64) -> Strin
 fn amount(metric: Metric, value: u64, style: &Style) -> String {
     match metric {
         Metric::Cpu => duration::long(value / 1_000_000),
-        Metric::Rss | Metric::Virtual => style.bytes(value),
-        Metric::Pages | Metric::Read | Metric::Written => value.to_string(),
+        Metric::Rss | Metric::Virtual | Metric::GpuMemory => style.bytes(value),
+        Metric::Pages | Metric::Read | Metric::Written | Metric::GpuUtilization => value.to_string(),
     }
 }
 
@@ -60,7 +60,7 @@ fn tres(row: &Row, style: &Style, figure: Figure, metrics: &[(&str, Metric)], wi
     let Some(located) = row.usage() else { return String::new() };
     let energy = located
         .usage
-        .energy_joules
+        .joules()
         .filter(|_| with_energy && figure == Figure::Tot)
         .map(|joules| format!("energy={joules}"));
     let items = metrics
@@ -77,7 +77,9 @@ pub fn tres_in(row: &Row, style: &Style, figure: Figure) -> String {
         ("pages", Metric::Pages),
         ("vmem", Metric::Virtual),
     ];
-    tres(row, style, figure, &metrics, true)
+    let of_gpus = [("gres/gpumem", Metric::GpuMemory), ("gres/gpuutil", Metric::GpuUtilization)];
+    let has_gpus = row.usage().is_some_and(|located| !located.usage.gpus.is_empty());
+    tres(row, style, figure, &[&metrics[..], if has_gpus { &of_gpus } else { &[] }].concat(), true)
 }
 
 pub fn tres_out(row: &Row, style: &Style, figure: Figure) -> String {

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use super::{exit, joined, minutes, number, seconds, time};
 use crate::slurm::fields::Style;
 
+const FIRST_GRES_ID: u32 = 1001;
+
 fn tres(amounts: &[(&str, u32, u64)]) -> Value {
     let item = |(name, id, count): &(&str, u32, u64)| {
         let (kind, name) = name.split_once('/').unwrap_or((name, ""));
@@ -19,8 +21,11 @@ fn tres(amounts: &[(&str, u32, u64)]) -> Value {
     amounts.iter().map(item).collect()
 }
 
-fn given(cpus: u64, memory_mb: u64, nodes: u32) -> Value {
-    if nodes == 0 { json!([]) } else { tres(&[("cpu", 1, cpus), ("mem", 2, memory_mb), ("node", 4, nodes.into())]) }
+fn given(cpus: u64, memory_mb: u64, nodes: u32, gres: &str) -> Value {
+    let basic = [("cpu", 1, cpus), ("mem", 2, memory_mb), ("node", 4, nodes.into())];
+    let gres = gres.split(',').filter_map(|item| item.split_once('=')).zip(FIRST_GRES_ID..);
+    let gres = gres.map(|((name, count), id)| (name, id, count.parse().unwrap_or_default()));
+    tres(&basic.into_iter().chain(gres).filter(|_| nodes > 0).collect::<Vec<_>>())
 }
 
 fn cpu_times(steps: &[StepRecord]) -> Value {
@@ -63,7 +68,7 @@ fn accounted_step(job: &JobRecord, step: &StepRecord, style: &Style) -> Value {
         "nodes": {"count": run.nodes, "range": run.node_list, "list": hostlist::expand(&run.node_list).unwrap_or_default()},
         "time": joined([times, cpu_times(std::slice::from_ref(step))]),
         "tres": {
-            "allocated": given(run.cpus, run.memory_mb, run.nodes),
+            "allocated": given(run.cpus, run.memory_mb, run.nodes, &run.gres),
             "requested": figures(&read), "consumed": figures(&[("fs/disk", 6, Metric::Written)]),
         },
     })
@@ -97,7 +102,7 @@ pub fn accounted(job: &JobRecord, with_steps: bool, style: &Style) -> Value {
         "exit_code": exit(job.run.exit), "derived_exit_code": exit(job.derived_exit), "restart_cnt": job.attempt,
         "priority": number::<u32>(job.priority), "time": joined([times, cpu_times(&job.steps)]), "allocation_nodes": nodes,
         "nodes": if *nodes == 0 { "None assigned" } else { node_list }, "required": {"CPUs": job.requested_cpus}, "steps": steps,
-        "tres": {"allocated": given(*cpus, *memory_mb, *nodes), "requested": given(job.requested_cpus, job.requested_memory_mb, job.requested_nodes)},
+        "tres": {"allocated": given(*cpus, *memory_mb, *nodes, &job.run.gres), "requested": given(job.requested_cpus, job.requested_memory_mb, job.requested_nodes, &job.requested_gres)},
     });
     joined([identity, course])
 }
