@@ -15,7 +15,7 @@ use muster_schemas::{
 };
 
 /// Each node is two processes on this host.
-const MAX_LOCAL_NODES: usize = 512;
+pub const MAX_LOCAL_NODES: usize = 512;
 
 #[derive(clap::Args)]
 pub struct Wishes {
@@ -43,6 +43,10 @@ impl Wishes {
         self.set.pop_if(|word| has_others && !word.contains('=')).map(PathBuf::from)
     }
 
+    pub fn is_empty(&self) -> bool {
+        !self.has_shape() && self.gpus.is_none() && self.set.is_empty()
+    }
+
     fn has_shape(&self) -> bool {
         self.nodes.is_some() || self.cpus.is_some() || self.mem.is_some()
     }
@@ -56,7 +60,7 @@ impl Wishes {
         };
         Ok(format!(
             "# After an edit, run `muster up` or `scontrol reconfigure`.\nClusterName=muster\nPriorityType=priority/muster\nScronParameters=enable\nDefMemPerCPU={}\n\
-             NodeName={names} CPUs={cpus} RealMemory={memory}\nPartitionName=main Nodes=ALL Default=YES\n",
+             NodeName={names} NodeAddr=localhost CPUs={cpus} RealMemory={memory}\nPartitionName=main Nodes=ALL Default=YES\n",
             (memory / cpus).max(1)
         ))
     }
@@ -99,12 +103,7 @@ fn edit(text: &str, setting: &str) -> Result<String> {
 
 fn parse(dir: &ClusterDir, text: &str) -> Result<Config> {
     let read = |path: &Path| if path == dir.config() { Ok(text.into()) } else { read_file(path) };
-    let config = Loader::new(read).load(&dir.config())?;
-    ensure!(
-        config.nodes.len() <= MAX_LOCAL_NODES,
-        "every node runs on this host, which can have at most {MAX_LOCAL_NODES}"
-    );
-    Ok(config)
+    Ok(Loader::new(read).load(&dir.config())?)
 }
 
 /// A new cluster's, with these settings.

@@ -3,8 +3,14 @@
 use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
-use muster_bus::client::{Client, Transport};
-use muster_schemas::directory::{self, ClusterDir};
+use muster_bus::{
+    client::{Client, Transport},
+    seat::Seat,
+};
+use muster_schemas::{
+    api::scheduler::Reconfigure,
+    directory::{self, ClusterDir},
+};
 
 const SYSTEM_DIR: &str = "/var/lib/muster";
 
@@ -48,4 +54,17 @@ pub fn connect_to(dir: &ClusterDir) -> Result<Client> {
 
 pub fn connect() -> Result<Client> {
     connect_to(&cluster())
+}
+
+/// A scheduler on the head reads `slurm.conf` itself. Where it may be on a standby, the head sends what the file says.
+pub fn reconfiguration(dir: &ClusterDir) -> Result<Reconfigure> {
+    let is_sent = Seat::load(dir).is_ok_and(|seat| seat.is_head() && seat.is_replicated());
+    Ok(Reconfigure { config: is_sent.then(|| muster_host::config::load(dir)).transpose()?.map(Into::into) })
+}
+
+pub fn reconfigure() -> Result<()> {
+    let dir = cluster();
+    connect_to(&dir)?.call(&reconfiguration(&dir)?)?;
+    muster_host::roles::reload(&dir, &directory::Role::Supervisor);
+    Ok(())
 }

@@ -11,10 +11,11 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Result, bail};
 use clap::Parser;
 use futures::channel::mpsc::unbounded;
-use muster_bus::{Bus, identity::Authority};
+use muster_bus::{Bus, joining, seat::Seat};
 use muster_host::roles;
 use muster_schemas::{
     directory::{ClusterDir, Role},
+    hosts::Address,
     ids::Name,
 };
 use nix::sys::{
@@ -27,17 +28,29 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// One of a Muster cluster's daemons. `muster up` starts them.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, allow_missing_positional = true)]
 struct Arguments {
     /// supervisor, nats, gateway, scheduler, accounting or node-NAME
-    role: Role,
+    role: Option<Role>,
     dir: PathBuf,
+    /// Instead of taking a role, join under this name with the invitation on standard input
+    #[arg(long, value_name = "NAME", required_unless_present = "role", conflicts_with = "role")]
+    join: Option<String>,
+    /// The address of a standby that joins
+    #[arg(long, requires = "join")]
+    listen: Option<Address>,
 }
 
 fn main() -> ExitCode {
-    let Arguments { role, dir } = Arguments::parse();
+    let Arguments { role, dir, join, listen } = Arguments::parse();
+    let Some(role) = role else {
+        let joined = join_cluster(&ClusterDir(dir), join.unwrap_or_default().into(), listen);
+        return ExitCode::from(u8::from(joined.inspect_err(|problem| eprintln!("{problem:#}")).is_err()));
+    };
     let filter = Targets::new().with_default(Level::INFO).with_target("async_nats", Level::WARN);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).finish().with(filter).init();
+    // Reporting that a log's disk is full would panic.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    log.with_target(false).finish().with(filter).init();
     // A panic in a handler would end one actor and leave its process looking healthy.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -48,6 +61,11 @@ fn main() -> ExitCode {
         tracing::error!("{problem:#}");
     }
     ExitCode::FAILURE
+}
+
+fn join_cluster(dir: &ClusterDir, name: Name, address: Option<Address>) -> Result<()> {
+    let ticket = joining::Ticket::parse(&std::io::read_to_string(std::io::stdin())?)?;
+    actix::System::new().block_on(joining::join(dir, ticket, name, address))
 }
 
 fn run(role: Role, dir: ClusterDir) -> Result<()> {
@@ -74,7 +92,7 @@ async fn start_actors(role: Role, dir: ClusterDir) -> Result<()> {
     if role == Role::Gateway {
         return muster_bus::gateway::run(&dir).await;
     }
-    let credential = Authority::load(&dir)?.for_daemon(&role)?;
+    let credential = Seat::load(&dir)?.for_daemon(&role)?;
     let bus = Bus::connect(&credential).await?;
     match role {
         Role::Scheduler => muster_scheduler::start(bus, dir).await,

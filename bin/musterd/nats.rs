@@ -3,14 +3,19 @@
 use std::{fs::File, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result};
-use muster_bus::identity::Authority;
-use muster_host::{files, roles};
+use muster_bus::{certificates, identity::Authority, seat::Seat};
+use muster_host::roles;
 use muster_schemas::directory::ClusterDir;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 pub fn exec(dir: &ClusterDir, lock: &File) -> Result<()> {
-    let config = dir.state("nats.json");
-    files::write_durably(&config, &[Authority::load(dir)?.server_config(dir)?.as_bytes()])?;
+    let seat = Seat::load(dir)?;
+    let (listens, authority) = (seat.endpoint.listens, Authority::of(seat)?);
+    if listens {
+        certificates::create_authority_if_missing(dir)?;
+        certificates::certify_server(dir, &authority.address()?.host)?;
+    }
+    let config = authority.write_server_config()?;
     fcntl(lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
     let installed = Some(roles::sibling("../lib/muster/nats-server")?).filter(|path| path.exists());
     // Go's idle threads spin, on the very cores that the daemons which it has just woken need.

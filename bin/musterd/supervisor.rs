@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::Result;
+use muster_bus::seat::Seat;
 use muster_host::{
     config,
     roles::{self, Running},
@@ -29,9 +30,8 @@ pub fn run(dir: &ClusterDir) -> Result<()> {
     let hangup = SigSet::from(Signal::SIGHUP);
     let mut watched: HashMap<Role, Arc<AtomicBool>> = HashMap::new();
     loop {
-        match config::load(dir) {
-            Ok(config) => {
-                let wanted = Role::supervised(&config);
+        match config::load(dir).and_then(|config| Ok(Seat::load(dir)?.roles(&config))) {
+            Ok(wanted) => {
                 for (role, is_wanted) in watched.extract_if(|role, _| !wanted.contains(role)) {
                     is_wanted.store(false, Ordering::Relaxed);
                     let keeper = role.node().cloned().map(Role::Keeper);
@@ -65,7 +65,7 @@ fn watch(dir: ClusterDir, role: Role) -> Arc<AtomicBool> {
             }
             let started = Instant::now();
             let ended = roles::spawn(&dir, &role).and_then(|mut child| Ok(child.wait()?));
-            let was_killed = ended.as_ref().is_ok_and(|status| status.code().is_none());
+            let was_killed = ended.as_ref().is_ok_and(|status| status.code().is_none_or(|code| code == 0));
             match ended {
                 Ok(status) => warn!("the {role} ended: {status}"),
                 Err(problem) => error!("{problem:#}"),

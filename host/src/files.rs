@@ -17,10 +17,18 @@ use std::{
 pub fn write_durably(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
     let partial = path.with_added_extension("partial");
     let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-    parts.iter().try_for_each(|part| file.write_all(part))?;
-    file.sync_all()?;
+    let written = parts.iter().try_for_each(|part| file.write_all(part)).and_then(|()| file.sync_all());
+    // Half a snapshot must not keep a full disk full.
+    written.inspect_err(|_| drop(std::fs::remove_file(&partial)))?;
     std::fs::rename(&partial, path)?;
     File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
+/// The bytes that are free for anybody on the file system of `path`. None, if it is out of inodes.
+pub fn room(path: &Path) -> io::Result<u64> {
+    let facts = nix::sys::statvfs::statvfs(path)?;
+    let has_inodes = facts.files() == 0 || facts.files_available() > 16;
+    Ok(if has_inodes { facts.blocks_available() * facts.fragment_size() } else { 0 })
 }
 
 /// Gives a new directory this mode whatever the umask. One that is there is left as it is.

@@ -85,6 +85,11 @@ impl Running {
     }
 }
 
+/// Has the supervisor or nats-server read its files again. A keeper takes it to restart when it is idle.
+pub fn reload(dir: &ClusterDir, role: &Role) {
+    Running::find(dir, role).into_iter().for_each(|process| process.signal(Signal::SIGHUP));
+}
+
 /// A program that is installed beside the running one.
 pub fn sibling(name: &str) -> io::Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(name))

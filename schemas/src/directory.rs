@@ -25,9 +25,9 @@ pub enum Role {
 impl Role {
     const SINGLE: [Self; 5] = [Self::Supervisor, Self::Nats, Self::Gateway, Self::Scheduler, Self::Accounting];
 
-    /// What the supervisor keeps running. Each node daemon starts its own keeper.
-    pub fn supervised(config: &crate::config::Config) -> Vec<Self> {
-        Self::SINGLE.into_iter().skip(1).chain(config.nodes.iter().map(|node| Self::Node(node.name.clone()))).collect()
+    /// What the head's supervisor keeps running. Each node daemon starts its own keeper.
+    pub fn supervised(nodes: impl Iterator<Item = Name>) -> Vec<Self> {
+        Self::SINGLE.into_iter().skip(1).chain(nodes.map(Self::Node)).collect()
     }
 
     pub fn kind(&self) -> &'static str {
@@ -86,6 +86,11 @@ impl ClusterDir {
 
     pub fn config(&self) -> PathBuf {
         self.0.join("etc/slurm.conf")
+    }
+
+    /// The certificate that the controllers' are checked against.
+    pub fn authority(&self) -> PathBuf {
+        self.0.join("etc/authority.pem")
     }
 
     pub fn commands(&self) -> PathBuf {

@@ -44,6 +44,7 @@ pub enum Change {
         node: Name,
         inventory: Inventory,
     },
+    Hosts(crate::hosts::HostChange),
     NodeSilent {
         node: Name,
     },

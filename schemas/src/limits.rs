@@ -9,6 +9,7 @@ pub const DESCRIPTION_BYTES: usize = 1 << 20;
 pub const CONFIG_BYTES: u64 = 16 << 20;
 pub const INCLUDE_DEPTH: usize = 16;
 pub const HOSTS: usize = 1 << 20;
+pub const JOINED_HOSTS: usize = 16_384;
 pub const HOST_NAME_BYTES: usize = 255;
 pub const ARRAY_INDEX: u32 = 4_000_000;
 pub const TASKS: u32 = 1 << 24;

@@ -46,6 +46,8 @@ pub struct Inventory {
     pub architecture: String,
     pub system: String,
     pub booted: Time,
+    /// The kernel's, which tells a reboot whatever the clock does.
+    pub boot_id: String,
     pub daemon_started: Time,
     pub daemon_pid: i32,
 }

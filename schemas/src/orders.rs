@@ -80,6 +80,7 @@ pub struct Sampling {
     pub task_period: u32,
     /// The tables to write, each with its period.
     pub written: BTreeMap<Series, u32>,
+    /// Empty in a launch: the node's own.
     pub directory: PathBuf,
 }
 

@@ -106,6 +106,16 @@ impl Subjects {
         subject.rsplit('.').next().unwrap_or_default().replace('~', ".").into()
     }
 
+    /// Where a standby announces how much of the journal its snapshots cover.
+    pub fn followed(&self) -> String {
+        format!("{}.followed", self.prefix)
+    }
+
+    /// Where the controller in this place hands out its latest snapshot.
+    pub fn snapshot(&self, place: usize) -> String {
+        format!("{}.snapshot.{place}", self.prefix)
+    }
+
     /// Where accounting announces how much of the journal it has stored.
     pub fn stored(&self) -> String {
         format!("{}.stored", self.prefix)

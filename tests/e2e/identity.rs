@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::StreamExt;
-use muster_bus::client::fetch_credential;
+use muster_bus::{client::fetch_credential, identity::Credential};
 use muster_schemas::{
     api::{
         Refusal, Reply,
@@ -22,6 +22,46 @@ use crate::{
     harness::{Cluster, DAEMON, NOBODY},
     needs_root,
 };
+
+/// A plain NATS client, which hears what the server refuses it.
+pub struct Probe {
+    pub client: async_nats::Client,
+    violations: tokio::sync::mpsc::UnboundedReceiver<String>,
+}
+
+impl Probe {
+    pub async fn connect(credential: &Credential, inbox: String) -> Self {
+        let (report, violations) = tokio::sync::mpsc::unbounded_channel();
+        let options = credential.options().unwrap().custom_inbox_prefix(inbox).event_callback(move |event| {
+            let _ = matches!(event, async_nats::Event::ServerError(_)).then(|| report.send(event.to_string()));
+            std::future::ready(())
+        });
+        Self { client: credential.connect(options).await.unwrap(), violations }
+    }
+
+    async fn expect_violation(&mut self, subject: &str) {
+        let violation =
+            tokio::time::timeout(Duration::from_secs(30), self.violations.recv()).await.expect(subject).unwrap();
+        assert!(
+            violation.to_lowercase().contains("permissions violation") && violation.contains(subject),
+            "{violation}"
+        );
+    }
+
+    pub async fn cannot_publish(&mut self, subjects: impl Iterator<Item = String>) {
+        for subject in subjects {
+            self.client.publish(subject.clone(), "".into()).await.unwrap();
+            self.expect_violation(&subject).await;
+        }
+    }
+
+    pub async fn cannot_subscribe(&mut self, subjects: impl Iterator<Item = String>) {
+        for subject in subjects {
+            let _subscription = self.client.subscribe(subject.clone()).await.unwrap();
+            self.expect_violation(&subject).await;
+        }
+    }
+}
 
 #[test]
 fn jobs_run_as_their_user_and_only_they_control_them() {
@@ -66,34 +106,15 @@ async fn a_plain_nats_client_cannot_pass_for_another() {
     let cluster = Cluster::start();
     let credential = fetch_credential(&ClusterDir(cluster.path("cluster"))).unwrap();
     let (subjects, me) = (Subjects::new(&credential.site), credential.name.as_str());
-    assert!(async_nats::connect(credential.address.to_string()).await.is_err());
-    let (report, mut violations) = tokio::sync::mpsc::unbounded_channel();
-    let options =
-        credential.options().unwrap().custom_inbox_prefix(subjects.inbox(me, "test")).event_callback(move |event| {
-            let _ = matches!(event, async_nats::Event::ServerError(_)).then(|| report.send(event.to_string()));
-            std::future::ready(())
-        });
-    let client = options.connect(credential.address.to_string()).await.unwrap();
-    let mut expect_violation = async |subject: &str| {
-        let violation = tokio::time::timeout(Duration::from_secs(30), violations.recv()).await.unwrap().unwrap();
-        assert!(
-            violation.to_lowercase().contains("permissions violation") && violation.contains(subject),
-            "{violation}"
-        );
-    };
-    for subject in [
-        subjects.api(4242, "scheduler.ping"),
-        subjects.reports("n1"),
-        subjects::JOURNAL.into(),
-        "$JS.API.STREAM.INFO.journal".into(),
-    ] {
-        client.publish(subject.clone(), "".into()).await.unwrap();
-        expect_violation(&subject).await;
-    }
-    for subject in [subjects.inbox(4242, ">"), subjects.all_orders("n1"), subjects::JOURNAL.into(), ">".into()] {
-        let _subscription = client.subscribe(subject.clone()).await.unwrap();
-        expect_violation(&subject).await;
-    }
+    assert!(async_nats::connect(credential.servers[0].to_string()).await.is_err());
+    let mut probe = Probe::connect(&credential, subjects.inbox(me, "test")).await;
+    let journal = [subjects::JOURNAL, "$JS.API.STREAM.INFO.journal", "$JS.API.DIRECT.GET.journal"].map(String::from);
+    let others =
+        [subjects.api(4242, "scheduler.ping"), subjects.reports("n1"), subjects.inbox(4242, "x"), subjects.stored()];
+    probe.cannot_publish(others.into_iter().chain(journal).chain([subjects.roll_call(), subjects.snapshot(0)])).await;
+    let others = [subjects.inbox(4242, ">"), subjects.all_orders("n1"), subjects.api("*", ">"), subjects.reports("*")];
+    probe.cannot_subscribe(others.into_iter().chain([subjects::JOURNAL.into(), ">".into()])).await;
+    let client = probe.client;
 
     // The owner that a payload claims is ignored, and a request that wants its reply elsewhere is dropped.
     let request =

@@ -1,18 +1,30 @@
 //! A process's connection to NATS.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use async_nats::{AuthError, ConnectOptions, Event, Subscriber};
+use async_nats::{AuthError, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerError, Subscriber};
 use bytes::Bytes;
 use futures::Stream;
-use muster_schemas::{codec, subjects::Subjects};
+use muster_schemas::{
+    api::{Call, Refusal, Reply},
+    codec,
+    ids::Uid,
+    subjects::Subjects,
+};
 use nkeys::KeyPair;
 use serde::Serialize;
 use tokio::sync::{mpsc, watch};
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
-use crate::{identity::Credential, service::Claim};
+use crate::{certificates, identity::Credential, service::Claim};
+
+/// Across a network, three of these without an answer move a client to another server.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const REFUSED: &str = "the cluster refuses this host's credential: if it was revoked, it needs a new invitation";
 
 /// A message that is ready to go, and may be held back until a commit.
 pub struct Outgoing {
@@ -47,37 +59,66 @@ impl Credential {
             true => key.sign(&nonce).map_err(AuthError::new),
             false => Err(AuthError::new("another user's process has taken the cluster's port")),
         };
-        Ok(ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| std::future::ready(sign(nonce))).name(&self.name))
+        let options = ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| std::future::ready(sign(nonce)))
+            .name(&self.name)
+            .retain_servers_order();
+        let Some(authority) = self.authority.clone() else { return Ok(options) };
+        let options = options.tls_first().add_root_certificates(authority).tls_server_name(certificates::SERVER_NAME);
+        Ok(options.ping_interval(PING_INTERVAL).connection_timeout(Duration::from_secs(2)))
+    }
+
+    pub async fn connect(&self, options: ConnectOptions) -> Result<async_nats::Client, ConnectError> {
+        options.connect(self.servers.iter().map(ToString::to_string).collect::<Vec<_>>()).await
     }
 }
 
 impl Bus {
-    /// Waits for the server, and keeps reconnecting for as long as the process lives.
+    /// Waits for a server, and keeps reconnecting for as long as the process lives.
     pub async fn connect(credential: &Credential) -> Result<Self> {
-        let (connected, connections) = watch::channel(());
-        let port = credential.address.port();
-        let client = loop {
-            let connected = connected.clone();
-            let options = credential
-                // Whoever posed as the server while it restarts could have a node run anything.
-                .options_if(move || muster_host::machine::is_own_port(port))?
-                .reconnect_delay_callback(|attempts| Duration::from_millis((attempts as u64 * 5).min(250)))
-                .event_callback(move |event| {
-                    match event {
-                        Event::Connected => drop(connected.send(())),
-                        other => warn!("NATS: {other}"),
-                    }
-                    std::future::ready(())
-                });
-            match options.connect(credential.address.to_string()).await {
-                Ok(client) => break client,
-                Err(error) if error.kind() == async_nats::ConnectErrorKind::Io => {
-                    tokio::time::sleep(Duration::from_millis(10)).await;
+        let (mut pause, mut complaint) = (Duration::ZERO, Instant::now() + Duration::from_secs(2));
+        loop {
+            let error = match Self::connect_once(credential).await {
+                Ok(bus) => return Ok(bus),
+                Err(error) => error,
+            };
+            match error.kind() {
+                ConnectErrorKind::AuthorizationViolation => anyhow::bail!(REFUSED),
+                ConnectErrorKind::Authentication => return Err(error.into()),
+                _ if Instant::now() < complaint => {}
+                _ => {
+                    warn!("cannot reach NATS yet: {error}");
+                    complaint = Instant::now() + Duration::from_secs(60);
                 }
-                Err(error) => return Err(error.into()),
             }
-        };
-        info!("connected to NATS at {}", credential.address);
+            pause = (pause + Duration::from_millis(2)).min(Duration::from_millis(250));
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    pub(crate) async fn connect_once(credential: &Credential) -> Result<Self, ConnectError> {
+        let (connected, connections) = watch::channel(());
+        // Whoever posed as the server while it restarts could have a node run anything. With TLS nobody can.
+        let port = credential.servers.first().filter(|_| credential.authority.is_none()).map(|server| server.port);
+        let options = credential
+            .options_if(move || port.is_none_or(muster_host::machine::is_own_port))
+            .map_err(|_| ConnectError::from(ConnectErrorKind::Authentication))?
+            .reconnect_delay_callback(|attempts| Duration::from_millis((attempts as u64 * 5).min(250)))
+            .event_callback(move |event| {
+                match event {
+                    Event::Connected => drop(connected.send(())),
+                    Event::ServerError(ServerError::Other(why)) if why.to_lowercase().ends_with("revoked") => {
+                        error!("{REFUSED}");
+                        std::process::exit(1);
+                    }
+                    // One for every failed attempt to reconnect.
+                    Event::ClientError(_) => {}
+                    other => warn!("NATS: {other}"),
+                }
+                std::future::ready(())
+            });
+        let client = credential.connect(options).await?;
+        let server = client.server_info();
+        info!("connected to NATS at {}:{}", server.host, server.port);
         let (outbox, mut queued) = mpsc::unbounded_channel::<Outgoing>();
         let publisher = client.clone();
         // One task publishes, so messages leave in the order in which they were sent.
@@ -102,6 +143,46 @@ impl Bus {
 
     pub async fn subscribe(&self, subject: String) -> Result<Subscriber> {
         Ok(self.client.subscribe(subject).await?)
+    }
+
+    /// A daemon's own request, made as `caller` and repeated until it is answered. Nothing, if `patience` runs out.
+    pub async fn ask<C: Call>(&self, caller: Uid, call: &C, patience: Duration) -> Option<Result<C::Reply, Refusal>> {
+        use futures::StreamExt;
+
+        let subject = self.subjects.api(caller, &call.service().route(C::VERB));
+        let (inbox, payload) =
+            (self.subjects.inbox(caller, format_args!("{:x}", fastrand::u64(..))), codec::encode(call));
+        let exchange = async {
+            let mut replies = self.client.subscribe(inbox.clone()).await.ok()?;
+            loop {
+                self.client.publish_with_reply(subject.clone(), inbox.clone(), payload.clone()).await.ok()?;
+                match tokio::time::timeout(Duration::from_millis(500), replies.next()).await {
+                    Ok(Some(reply)) if reply.status.is_none() => return Some(reply.payload),
+                    Ok(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                    Err(_) => {}
+                }
+            }
+        };
+        Some(match codec::decode(&tokio::time::timeout(patience, exchange).await.ok()??) {
+            Ok(Reply::Ok(value)) => Ok(value),
+            Ok(Reply::Err(refusal)) => Err(refusal),
+            Ok(Reply::Page(_)) => Err(Refusal::Failed("the reply is too long for a daemon".into())),
+            Err(problem) => Err(Refusal::Malformed(problem.to_string())),
+        })
+    }
+
+    /// For what only controllers say to each other.
+    pub async fn request(&self, subject: String, payload: Bytes) -> Result<Bytes> {
+        Ok(self.client.request(subject, payload).await?.payload)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == async_nats::connection::State::Connected
+    }
+
+    /// Whether the server is one of several.
+    pub fn has_peers(&self) -> bool {
+        self.client.server_info().cluster.is_some()
     }
 
     /// Yields after each reconnection, across which messages may have been lost.

@@ -5,7 +5,10 @@ use std::{io::Read, os::unix::net::UnixStream};
 use anyhow::Result;
 use muster_schemas::codec;
 
-use crate::{identity::Credential, relay::Relay};
+use crate::{
+    identity::Credential,
+    relay::{Relay, Switchboard, Uplink},
+};
 
 /// The first frame is the credential. This ends when its connection does, an expired credential
 /// included; the command then comes back with a new one.
@@ -23,8 +26,13 @@ pub async fn relay(mut stream: UnixStream) -> Result<()> {
         }
         std::future::ready(())
     });
-    let client = options.connect(credential.address.to_string()).await?;
-    let relay = Relay::start(client.clone(), &credential.site, &credential.name, None).await?;
+    let client = credential.connect(options).await?;
+    let switchboard = Switchboard::new(&credential.site);
+    let relay = Relay {
+        uplink: Uplink::Own(switchboard.plug(client.clone(), &credential.name).await?),
+        switchboard,
+        wills: None,
+    };
     tokio::select! {
         result = relay.serve(tokio::net::UnixStream::from_std(stream)?, credential.name.parse()?) => result?,
         _ = losses.recv() => return Ok(()),

@@ -1,6 +1,6 @@
 //! The local socket through which users reach the cluster. The kernel says who they are.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::{SinkExt, StreamExt};
@@ -16,18 +16,28 @@ use crate::{
     Bus,
     frames::{self, MAX_CLIENT_FRAME},
     identity::Authority,
-    relay::{Office, Relay, ToClient},
+    relay::{Relay, Switchboard, ToClient, Uplink},
+    roster,
+    seat::Seat,
+    vouching::{Unvouched, Voucher},
     wills::Wills,
 };
 use muster_host::files;
 
 pub async fn run(dir: &ClusterDir) -> Result<()> {
-    let authority = Authority::load(dir)?;
-    let credential = authority.for_daemon(&Role::Gateway)?;
-    let bus = Bus::connect(&credential).await?;
+    let seat = Seat::load(dir)?;
+    let bus = Bus::connect(&seat.for_daemon(&Role::Gateway)?).await?;
     let wills = Wills(dir.private_run().join("wills"));
     files::make_directory(&wills.0, 0o700)?;
-    let relay = Relay::start(bus.client, &credential.site, "*", Some(Office { authority, wills })).await?;
+    if seat.endpoint.listens {
+        tokio::spawn(roster::follow(bus.clone(), seat.clone()));
+    }
+    let switchboard = Switchboard::new(&seat.endpoint.site);
+    let uplink = match seat.endpoint.membership.clone().filter(|_| seat.place().is_none()) {
+        Some(host) => Uplink::Vouched(Voucher::new(bus, seat, host, switchboard.clone()).await?),
+        None => Uplink::Trusted(switchboard.plug(bus.client, "*").await?, Authority::of(seat)?.into()),
+    };
+    let relay = Arc::new(Relay { switchboard, uplink, wills: Some(wills) });
     let heir = relay.clone();
     tokio::spawn(async move { heir.adopt_wills().await });
     let listener = UnixListener::from_std(files::listen(&dir.run(), ClusterDir::GATEWAY_SOCKET, 0o666)?)?;
@@ -52,11 +62,21 @@ pub async fn run(dir: &ClusterDir) -> Result<()> {
 
 async fn admit(relay: &Relay, stream: UnixStream, owner: Uid) -> Result<()> {
     let uid = Uid(stream.peer_cred()?.uid());
-    if owner == Uid::ROOT || [owner, Uid::ROOT].contains(&uid) {
-        return relay.serve(stream, uid).await;
-    }
+    let denial = match &relay.uplink {
+        _ if uid.is_guest() => format!("the uid {uid} is in the range that Muster keeps for hosts"),
+        _ if owner != Uid::ROOT && ![owner, Uid::ROOT].contains(&uid) => {
+            format!("this cluster serves only the user who started it, uid {owner}")
+        }
+        Uplink::Vouched(voucher) => match voucher.line(uid).await {
+            Ok((caller, _)) => return relay.serve(stream, caller).await,
+            Err(Unvouched::Refused(refusal)) => refusal.to_string(),
+            // The client comes back for as long as it cares to wait.
+            Err(Unvouched::Unanswered) => return Ok(()),
+        },
+        _ => return relay.serve(stream, uid).await,
+    };
     let mut frames = frames::asynchronous(stream, MAX_CLIENT_FRAME);
-    frames.next().await;
-    let denial = ToClient::Denied(format!("this cluster serves only the user who started it, uid {owner}"));
+    let _ = tokio::time::timeout(Duration::from_secs(1), frames.next()).await;
+    let denial = ToClient::Denied(denial);
     Ok(frames.send(codec::encode(&denial)).await?)
 }

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use async_nats::jetstream::{
     self, ErrorCode,
-    consumer::{AckPolicy, DeliverPolicy, pull},
     context::GetStreamErrorKind,
     message::PublishMessage,
     stream::{self, RawMessageErrorKind},
@@ -16,11 +15,12 @@ use muster_schemas::{codec, subjects};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::Bus;
+use crate::{Bus, stored::Versioned};
 
 const STREAM: &str = "journal";
 const FORMAT: u32 = 1;
 const FRAGMENT_BYTES: usize = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// One message of the stream. A commit is a run of these, and counts once its last is stored.
@@ -34,8 +34,14 @@ struct Fragment {
     bytes: Bytes,
 }
 
+/// The journal lacks a record that it should have, or has been trimmed past it.
+#[derive(Debug, thiserror::Error)]
+#[error("the journal is damaged: record {0} is missing")]
+pub struct Missing(u64);
+
 #[derive(Clone)]
 pub struct Journal {
+    client: async_nats::Client,
     context: jetstream::Context,
     stream: stream::Stream<()>,
 }
@@ -56,8 +62,8 @@ async fn patiently<T, E: std::fmt::Display>(what: &str, mut attempt: impl AsyncF
 impl Journal {
     pub async fn open(bus: &Bus) -> Result<Self> {
         let mut context = jetstream::new(bus.client.clone());
-        context.set_timeout(Duration::from_secs(2));
-        Ok(Self { stream: context.get_stream_no_info(STREAM).await?, context })
+        context.set_timeout(TIMEOUT);
+        Ok(Self { client: bus.client.clone(), stream: context.get_stream_no_info(STREAM).await?, context })
     }
 
     pub async fn exists(&self) -> bool {
@@ -72,9 +78,21 @@ impl Journal {
     }
 
     pub async fn create(&self) -> Result<()> {
-        let subjects = vec![subjects::JOURNAL.into()];
-        let config = stream::Config { name: STREAM.into(), subjects, deny_delete: true, ..Default::default() };
-        self.context.create_stream(config).await.context("cannot create the journal")?;
+        self.create_after(0, 1).await
+    }
+
+    /// An empty journal that goes on from `sequence`, on so many servers.
+    pub async fn create_after(&self, sequence: u64, replicas: usize) -> Result<()> {
+        let config = stream::Config {
+            name: STREAM.into(),
+            subjects: vec![subjects::JOURNAL.into()],
+            deny_delete: true,
+            allow_direct: true,
+            first_sequence: Some(sequence + 1),
+            num_replicas: replicas,
+            ..Default::default()
+        };
+        patiently("create the journal", async || self.context.create_stream(config.clone()).await).await;
         Ok(())
     }
 
@@ -123,23 +141,16 @@ impl Journal {
     pub async fn replay(&self, after: u64, mut visit: impl FnMut(u64, Bytes) -> Result<()>) -> Result<u64> {
         let end = self.last_sequence().await;
         ensure!(end >= after, "the journal ends at {end}, but {after} was already read from it: it has lost its tail");
-        let mut reader = Reader { journal: self, consumer: None, sequence: after };
-        let mut commit = Vec::new();
-        while reader.sequence < end {
-            let messages = patiently("read the journal", async || reader.fetch(end).await).await;
-            ensure!(!messages.is_empty(), "the journal is damaged: it ends at {}, not at {end}", reader.sequence);
-            for (sequence, payload) in messages {
-                reader.sequence += 1;
-                if sequence != reader.sequence {
-                    bail!("the journal is damaged: record {} is missing", reader.sequence);
-                }
-                let fragment: Fragment =
-                    codec::decode(&payload).with_context(|| format!("journal record {sequence} is damaged"))?;
-                ensure!(
-                    fragment.format == FORMAT,
-                    "the journal has format {}, and this release reads {FORMAT}",
-                    fragment.format
-                );
+        let (mut sequence, mut commit) = (after, Vec::new());
+        while sequence < end {
+            let messages = patiently("read the journal", async || self.read(sequence, end).await).await;
+            ensure!(!messages.is_empty(), Missing(sequence + 1));
+            for payload in messages {
+                sequence += 1;
+                let damaged = || format!("journal record {sequence} is damaged");
+                let Versioned { format } = codec::decode(&payload).with_context(damaged)?;
+                ensure!(format == FORMAT, "the journal has format {format}, and this release reads {FORMAT}");
+                let fragment: Fragment = codec::decode(&payload).with_context(damaged)?;
                 // What a writer left unfinished when it died was never promised to anyone.
                 if fragment.first {
                     commit.clear();
@@ -151,8 +162,39 @@ impl Journal {
                 }
             }
         }
-        reader.close().await;
         Ok(end)
+    }
+
+    /// The messages that follow `after` without a gap. None means that the next is not there.
+    ///
+    /// Any replica may send a batch, which needs no consumer and so no agreement among the servers. A replica can lag,
+    /// so only the stream's leader is believed when it says that a message is missing.
+    async fn read(&self, after: u64, end: u64) -> Result<Vec<Bytes>> {
+        let (inbox, wanted) = (self.client.new_inbox(), (end - after).min(4096));
+        let mut replies = self.client.subscribe(inbox.clone()).await?;
+        let request = serde_json::json!({
+            "seq": after + 1, "next_by_subj": subjects::JOURNAL, "batch": wanted, "max_bytes": 32 * FRAGMENT_BYTES,
+        });
+        self.client
+            .publish_with_reply(format!("$JS.API.DIRECT.GET.{STREAM}"), inbox, request.to_string().into())
+            .await?;
+        let mut messages = Vec::new();
+        for expected in after + 1..=after + wanted {
+            let Ok(Some(message)) = tokio::time::timeout(TIMEOUT, replies.next()).await else { break };
+            let sequence = message.headers.as_ref().and_then(|headers| headers.get(async_nats::header::NATS_SEQUENCE));
+            if message.status.is_some() || sequence.and_then(|text| text.as_str().parse().ok()) != Some(expected) {
+                break;
+            }
+            messages.push(message.payload);
+        }
+        if !messages.is_empty() {
+            return Ok(messages);
+        }
+        match self.stream.get_raw_message(after + 1).await {
+            Ok(stored) => Ok(vec![stored.payload]),
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(Vec::new()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Drops the commits up to and including `sequence`.
@@ -162,60 +204,5 @@ impl Journal {
             self.stream.purge().sequence(sequence).await?;
         }
         Ok(())
-    }
-}
-
-struct Reader<'a> {
-    journal: &'a Journal,
-    consumer: Option<jetstream::consumer::PullConsumer>,
-    sequence: u64,
-}
-
-impl Reader<'_> {
-    /// The next messages. None means that the server has no more. After an error the consumer is
-    /// made anew, since messages that it sent may not have arrived.
-    async fn fetch(&mut self, end: u64) -> Result<Vec<(u64, Bytes)>> {
-        let consumer = match self.consumer.take() {
-            Some(consumer) => consumer,
-            None => {
-                let config = pull::Config {
-                    deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: self.sequence + 1 },
-                    ack_policy: AckPolicy::None,
-                    memory_storage: true,
-                    inactive_threshold: Duration::from_secs(60),
-                    ..Default::default()
-                };
-                self.journal.stream.create_consumer(config).await?
-            }
-        };
-        let wanted = (end - self.sequence).min(4096) as usize;
-        let mut batch = consumer.fetch().max_messages(wanted).max_bytes(32 * FRAGMENT_BYTES).messages().await?;
-        let mut delivered = None;
-        let mut messages = Vec::new();
-        while let Some(message) = tokio::time::timeout(Duration::from_secs(5), batch.next()).await? {
-            let message = match message {
-                Ok(message) => message,
-                // The server reports a full batch as an error too.
-                Err(_) if !messages.is_empty() => return Ok(messages),
-                Err(error) => return Err(anyhow!(error)),
-            };
-            let info = message.info().map_err(|error| anyhow!(error))?;
-            let previous = delivered.replace(info.consumer_sequence);
-            ensure!(previous.is_none_or(|previous| previous + 1 == info.consumer_sequence), "a delivery was lost");
-            messages.push((info.stream_sequence, message.payload.clone()));
-        }
-        if messages.len() == wanted {
-            self.consumer = Some(consumer);
-        } else if messages.is_empty() {
-            ensure!(consumer.cached_info().num_pending == 0, "nothing was delivered");
-        }
-        Ok(messages)
-    }
-
-    async fn close(self) {
-        if let Some(consumer) = self.consumer {
-            // Otherwise the server drops it after its idle time.
-            let _ = self.journal.stream.delete_consumer(&consumer.cached_info().name).await;
-        }
     }
 }

@@ -1,15 +1,21 @@
 //! How Muster's processes reach each other: typed requests and the journal over NATS, and the
 //! identities that NATS enforces.
 
+pub mod certificates;
 pub mod client;
 mod connection;
 pub mod direct;
 pub mod frames;
 pub mod gateway;
 pub mod identity;
+pub mod joining;
 pub mod journal;
 mod relay;
+mod roster;
+pub mod seat;
 mod service;
+pub mod stored;
+mod vouching;
 mod wills;
 
 pub use async_nats::{Message, Subscriber};

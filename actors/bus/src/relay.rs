@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use async_nats::StatusCode;
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
@@ -22,6 +22,7 @@ use tokio::{net::UnixStream, sync::mpsc};
 use crate::{
     frames::{self, MAX_CLIENT_FRAME},
     identity::{Authority, Credential},
+    vouching::{Unvouched, Voucher},
     wills::Wills,
 };
 
@@ -54,39 +55,62 @@ pub(crate) enum ToClient {
 
 type Sessions = HashMap<u64, (Uid, mpsc::UnboundedSender<ToClient>)>;
 
-pub(crate) struct Relay {
-    client: async_nats::Client,
+/// Hands each reply to the session that asked, over whichever connection it came.
+pub(crate) struct Switchboard {
     subjects: Subjects,
     id: u64,
     sessions: Mutex<Sessions>,
-    office: Option<Office>,
 }
 
-/// What only the gateway has.
-pub(crate) struct Office {
-    pub authority: Authority,
-    pub wills: Wills,
+/// A connection whose replies go to a switchboard.
+pub(crate) struct Line {
+    pub client: async_nats::Client,
+    router: tokio::task::JoinHandle<()>,
 }
 
-impl Relay {
+impl Line {
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == async_nats::connection::State::Connected
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.router.abort();
+    }
+}
+
+pub(crate) enum Uplink {
+    /// One user's.
+    Own(Line),
+    /// A controller's gateway may speak for anybody.
+    Trusted(Line, Box<Authority>),
+    Vouched(Arc<Voucher>),
+}
+
+pub(crate) struct Relay {
+    pub switchboard: Arc<Switchboard>,
+    pub uplink: Uplink,
+    /// Only a gateway keeps them on disk.
+    pub wills: Option<Wills>,
+}
+
+impl Switchboard {
+    pub fn new(site: &str) -> Arc<Self> {
+        Arc::new(Self { subjects: Subjects::new(site), id: fastrand::u64(..), sessions: Mutex::default() })
+    }
+
     /// `users` is one uid, or the wildcard. One subscription serves all sessions, since making one
     /// costs the server more than a request does.
-    pub async fn start(
-        client: async_nats::Client,
-        site: &str,
-        users: &str,
-        office: Option<Office>,
-    ) -> Result<Arc<Self>> {
-        let (subjects, id) = (Subjects::new(site), fastrand::u64(..));
-        let mut replies = client.subscribe(subjects.inbox(users, format!("{id:x}.*.*"))).await?;
-        let relay = Arc::new(Self { client, subjects, id, sessions: Mutex::default(), office });
-        let router = relay.clone();
-        tokio::spawn(async move {
+    pub async fn plug(self: &Arc<Self>, client: async_nats::Client, users: impl std::fmt::Display) -> Result<Line> {
+        let inbox = self.subjects.inbox(users, format!("{:x}.*.*", self.id));
+        let (mut replies, switchboard) = (client.subscribe(inbox).await?, self.clone());
+        let router = tokio::spawn(async move {
             while let Some(message) = replies.next().await {
-                router.route(message);
+                switchboard.route(message);
             }
         });
-        Ok(relay)
+        Ok(Line { client, router })
     }
 
     fn sessions(&self) -> MutexGuard<'_, Sessions> {
@@ -105,23 +129,53 @@ impl Relay {
         self.sessions().get(&session).filter(|(uid, _)| *uid == addressee)?.1.send(frame).ok()
     }
 
-    async fn forward(&self, uid: Uid, session: u64, tag: u64, envelope: Envelope) -> Result<()> {
-        ensure!(subjects::is_valid_route(&envelope.route), "a request has an invalid subject");
-        let reply = self.subjects.inbox(uid, format_args!("{:x}.{session}.{tag}", self.id));
-        Ok(self.client.publish_with_reply(self.subjects.api(uid, &envelope.route), reply, envelope.payload).await?)
-    }
-
     fn open_session(&self, uid: Uid) -> (u64, mpsc::UnboundedReceiver<ToClient>) {
         let (session, (sender, replies)) = (fastrand::u64(..), mpsc::unbounded_channel());
         self.sessions().insert(session, (uid, sender));
         (session, replies)
     }
+}
+
+impl Relay {
+    /// A request that cannot be sent yet is dropped, since the client repeats it. One that never can be is denied.
+    async fn forward(&self, uid: Uid, session: u64, tag: u64, envelope: Envelope) -> Result<Option<ToClient>> {
+        ensure!(subjects::is_valid_route(&envelope.route), "a request has an invalid subject");
+        let vouched;
+        let client = match &self.uplink {
+            Uplink::Own(line) | Uplink::Trusted(line, _) => &line.client,
+            Uplink::Vouched(voucher) => match voucher.line(uid).await {
+                Ok((caller, client)) if caller == uid => {
+                    vouched = client;
+                    &vouched
+                }
+                Ok(_) => return Ok(Some(ToClient::Denied("root's last job on this host has ended".into()))),
+                Err(Unvouched::Refused(refusal)) => return Ok(Some(ToClient::Denied(refusal.to_string()))),
+                Err(Unvouched::Unanswered) => return Ok(None),
+            },
+        };
+        let Switchboard { subjects, id, .. } = &*self.switchboard;
+        let reply = subjects.inbox(uid, format_args!("{id:x}.{session}.{tag}"));
+        client.publish_with_reply(subjects.api(uid, &envelope.route), reply, envelope.payload).await?;
+        Ok(None)
+    }
+
+    async fn credential(&self, uid: Uid) -> Result<ToClient> {
+        match &self.uplink {
+            Uplink::Own(_) => Err(anyhow!("this relay has no keys")),
+            Uplink::Trusted(_, authority) => Ok(ToClient::Credential(authority.for_user(uid)?)),
+            Uplink::Vouched(voucher) => match voucher.lend(uid).await {
+                Ok(credential) => Ok(ToClient::Credential(credential)),
+                Err(Unvouched::Refused(refusal)) => Ok(ToClient::Denied(refusal.to_string())),
+                Err(Unvouched::Unanswered) => Err(anyhow!("the scheduler did not answer")),
+            },
+        }
+    }
 
     pub async fn serve(&self, stream: UnixStream, uid: Uid) -> Result<()> {
         let pid = stream.peer_cred()?.pid().unwrap_or(0);
-        let ((session, mut replies), mut will) = (self.open_session(uid), None);
+        let ((session, mut replies), mut will) = (self.switchboard.open_session(uid), None);
         let result = self.converse(stream, (uid, pid), session, &mut replies, &mut will).await;
-        self.sessions().remove(&session);
+        self.switchboard.sessions().remove(&session);
         if let Some(will) = will {
             self.carry_out(uid, pid, will).await;
         }
@@ -129,24 +183,24 @@ impl Relay {
     }
 
     async fn carry_out(&self, uid: Uid, pid: i32, will: Envelope) {
-        let (session, mut replies) = self.open_session(uid);
+        let (session, mut replies) = self.switchboard.open_session(uid);
         for _ in 0..WILL_TRIES {
             let answered = async { while !matches!(replies.recv().await, Some(ToClient::Reply(..))) {} };
-            let refused = self.forward(uid, session, 0, will.clone()).await.is_err();
+            let refused = !matches!(self.forward(uid, session, 0, will.clone()).await, Ok(None));
             if refused || tokio::time::timeout(Duration::from_secs(1), answered).await.is_ok() {
                 break;
             }
         }
-        self.sessions().remove(&session);
-        let wills = self.office.iter().map(|office| &office.wills);
-        wills
+        self.switchboard.sessions().remove(&session);
+        self.wills
+            .iter()
             .filter(|wills| wills.get(pid).is_some_and(|kept| kept.envelope == will))
             .for_each(|wills| wills.set(pid, uid, None));
     }
 
     /// Watches the clients of the last gateway, which may never connect to this one.
     pub async fn adopt_wills(&self) {
-        let Some(Office { wills, .. }) = &self.office else { return };
+        let Some(wills) = &self.wills else { return };
         let mut pids = wills.pids();
         while !pids.is_empty() {
             let (due, living): (Vec<_>, Vec<_>) =
@@ -175,19 +229,18 @@ impl Relay {
                 Some(reply) = replies.recv() => reply,
                 frame = frames.next() => {
                     let Some(Ok(frame)) = frame else { return Ok(()) };
-                    match (codec::decode(&frame)?, &self.office) {
-                        (FromClient::Request(tag, envelope), _) => {
-                            self.forward(uid, session, tag, envelope).await?;
-                            continue;
-                        }
-                        (FromClient::Will(envelope), office) => {
+                    match codec::decode(&frame)? {
+                        FromClient::Request(tag, envelope) => match self.forward(uid, session, tag, envelope).await? {
+                            Some(denial) => denial,
+                            None => continue,
+                        },
+                        FromClient::Will(envelope) => {
                             // A client in another pid namespace may have no id here.
-                            office.iter().filter(|_| pid > 0).for_each(|office| office.wills.set(pid, uid, envelope.as_ref()));
+                            self.wills.iter().filter(|_| pid > 0).for_each(|wills| wills.set(pid, uid, envelope.as_ref()));
                             *will = envelope;
                             continue;
                         }
-                        (FromClient::Credential, Some(office)) => ToClient::Credential(office.authority.for_user(uid)?),
-                        (FromClient::Credential, None) => bail!("this relay has no keys"),
+                        FromClient::Credential => self.credential(uid).await?,
                     }
                 }
             };

@@ -18,6 +18,7 @@ pub fn take_inventory(incarnation: Incarnation, containment: Containment) -> Res
         architecture: system.machine().to_string_lossy().into(),
         system: [system.sysname(), system.release(), system.version()].map(|part| part.to_string_lossy()).join(" "),
         booted: Time::from_seconds(procfs::boot_time_secs()? as i64),
+        boot_id: procfs::sys::kernel::random::boot_id()?,
         daemon_started: Time::now(),
         daemon_pid: nix::unistd::getpid().as_raw(),
     })

@@ -155,7 +155,10 @@ impl Profiler {
 impl StreamHandler<ToProfiler> for Profiler {
     fn handle(&mut self, order: ToProfiler, context: &mut Context<Self>) {
         match order {
-            ToProfiler::Watch(watch) => {
+            ToProfiler::Watch(mut watch) => {
+                if watch.brief.sampling.directory.as_os_str().is_empty() {
+                    watch.brief.sampling.directory = self.dir.profiles();
+                }
                 let (key, recorder) = (watch.key, Recorder::new(*watch, &self.node));
                 recorder
                     .first_checkpoint()

@@ -3,7 +3,11 @@
 //! A file is `MAGIC`, the format and the journal sequence as big-endian numbers, the state in
 //! MessagePack, and the SHA-256 of all that.
 
-use std::{fs, io, path::PathBuf};
+use std::{
+    fs,
+    io::{self, Read, Seek},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -44,6 +48,19 @@ impl Snapshots {
         Ok(sequences.get(KEPT - 1).copied().unwrap_or(0))
     }
 
+    /// Part of a file, for another controller.
+    pub fn piece(&self, sequence: u64, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let (mut file, mut piece) = (fs::File::open(self.path(sequence))?, Vec::new());
+        file.seek(io::SeekFrom::Start(offset))?;
+        file.take(length as u64).read_to_end(&mut piece).map(|_| piece)
+    }
+
+    /// Keeps another controller's file, if it is whole.
+    pub fn adopt(&self, file: &[u8]) -> Result<bool> {
+        let Some((sequence, state)) = open(file)? else { return Ok(false) };
+        Ok(self.write(sequence, state).map(|_| true)?)
+    }
+
     /// The newest state that is whole, with its sequence. Nothing, if there is no snapshot at all.
     pub fn load(&self) -> Result<Option<(u64, State)>> {
         let sequences = self.sequences()?;
@@ -62,6 +79,13 @@ impl Snapshots {
 
 /// Nothing, if the file is damaged.
 fn parse(file: &[u8]) -> Result<Option<(u64, State)>> {
+    let Some((sequence, state)) = open(file)? else { return Ok(None) };
+    let mut state: State = codec::decode(state)?;
+    state.rebuild_index();
+    Ok(Some((sequence, state)))
+}
+
+fn open(file: &[u8]) -> Result<Option<(u64, &[u8])>> {
     let whole = file.split_last_chunk::<32>().filter(|(body, checksum)| Sha256::digest(body)[..] == checksum[..]);
     let fields = whole.and_then(|(body, _)| {
         let (format, rest) = body.strip_prefix(MAGIC)?.split_first_chunk()?;
@@ -69,11 +93,7 @@ fn parse(file: &[u8]) -> Result<Option<(u64, State)>> {
     });
     match fields {
         None => Ok(None),
-        Some((FORMAT, (sequence, state))) => {
-            let mut state: State = codec::decode(state)?;
-            state.rebuild_index();
-            Ok(Some((u64::from_be_bytes(*sequence), state)))
-        }
+        Some((FORMAT, (sequence, state))) => Ok(Some((u64::from_be_bytes(*sequence), state))),
         Some((format, _)) => bail!("it has format {format}, and this release reads {FORMAT}"),
     }
 }

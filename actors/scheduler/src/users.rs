@@ -45,6 +45,9 @@ impl Users {
 fn look_up(uid: Uid, asked: Gid) -> Result<Account, Refusal> {
     let (user, primary) = match User::from_uid(uid.0.into()) {
         Ok(Some(user)) => (user.name, user.gid),
+        _ if uid.is_guest() => {
+            return Err(Refusal::Host("Access/permission denied: root can do this only on a controller".into()));
+        }
         // In a container, whoever runs the cluster may have no account.
         _ if uid.0 == unistd::geteuid().as_raw() => (uid.to_string(), unistd::getegid()),
         _ => return Err(Refusal::UnknownUser(format!("the controller has no account with the uid {uid}"))),

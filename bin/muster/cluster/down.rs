@@ -17,7 +17,12 @@ use muster_schemas::{
 pub fn run(dir: &ClusterDir, cancel: bool) -> Result<()> {
     let _turn = super::up::take_turn(dir)?;
     let is_running = roles::known(dir)?.iter().any(|role| roles::holder(dir, role).is_some());
-    match is_running.then(|| quiesce(dir, cancel)) {
+    // The cluster goes on without a joined host, or without one controller of three.
+    let is_dispensable = muster_bus::seat::Seat::load(dir).is_ok_and(|seat| !seat.is_head() || seat.is_replicated());
+    if is_dispensable && !cancel && holds_tasks(dir)? {
+        bail!("jobs are running on this host: drain its node and wait for them, or end them with --cancel");
+    }
+    match (is_running && !is_dispensable).then(|| quiesce(dir, cancel)) {
         Some(Err(CallError::Refused(refusal))) => bail!(refusal),
         Some(Err(problem)) if !cancel && holds_tasks(dir)? => {
             return Err(problem)
@@ -26,7 +31,7 @@ pub fn run(dir: &ClusterDir, cancel: bool) -> Result<()> {
         _ => {}
     }
     stop_daemons(dir, |_| true)?;
-    say!("muster: the cluster in {dir} is down");
+    say!("muster: {} in {dir} is down", if is_dispensable { "this host's part of the cluster" } else { "the cluster" });
     Ok(())
 }
 

@@ -1,7 +1,9 @@
-//! `muster up`, `env`, `down`, `status`, `check`, `why` and `simulate`.
+//! `muster up`, `env`, `down`, `restart`, `status`, `invite`, `join`, `revoke`, `hosts`, `check`, `why` and `simulate`.
 
 mod check;
 mod down;
+mod hosts;
+mod restart;
 mod status;
 mod up;
 mod why;
@@ -31,6 +33,30 @@ enum Verb {
         dir: Option<PathBuf>,
         #[command(flatten)]
         wishes: configure::Wishes,
+        /// Let other hosts join, over TLS, at this address of this host (default port: 7622); it is remembered
+        #[arg(long, value_name = "ADDRESS[:PORT]")]
+        listen: Option<muster_schemas::hosts::Address>,
+    },
+    /// Print the command with which other hosts join
+    Invite(hosts::Inviting),
+    /// Make this host part of a cluster, and start its daemons
+    Join(hosts::Joining),
+    /// Cut hosts off from the cluster
+    Revoke {
+        #[arg(required_unless_present = "invitations")]
+        names: Option<String>,
+        /// Withdraw every open invitation
+        #[arg(long)]
+        invitations: bool,
+    },
+    /// List the hosts that have joined
+    Hosts,
+    /// Restart this host's daemons one at a time, as after an upgrade; jobs run on
+    Restart {
+        dir: Option<PathBuf>,
+        /// Only this one, as `muster status` names it
+        #[arg(long, value_name = "ROLE")]
+        only: Vec<String>,
     },
     /// Print the shell exports that put the cluster's commands on PATH
     Env { dir: Option<PathBuf> },
@@ -65,12 +91,14 @@ enum Verb {
 pub fn run() -> Result<u8> {
     let mut out = std::io::stdout();
     match Arguments::parse().verb {
-        Verb::Up { dir, mut wishes } => {
-            let dir = dir.or_else(|| wishes.take_directory()).map(ClusterDir);
-            // A site that still has Slurm points SLURM_CONF at a directory that is not ours to fill.
-            let known = locate::from_environment().filter(|dir| dir.private_run().exists());
-            up::run(&absolute(dir.or(known).unwrap_or_else(locate::own_default))?, &wishes)?;
+        Verb::Up { dir, mut wishes, listen } => {
+            up::run(&new_or_existing(dir.or_else(|| wishes.take_directory()))?, &wishes, listen)?;
         }
+        Verb::Invite(inviting) => hosts::invite(inviting)?,
+        Verb::Join(mut joining) => hosts::join(&new_or_existing(joining.dir.take())?, joining)?,
+        Verb::Revoke { names, invitations } => hosts::revoke(names, invitations)?,
+        Verb::Hosts => hosts::list()?,
+        Verb::Restart { dir, only } => restart::run(&existing(dir)?, &only)?,
         Verb::Env { dir } => {
             let dir = existing(dir)?;
             let quote = |path: PathBuf| anyhow::Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned());
@@ -108,6 +136,12 @@ fn absolute(dir: ClusterDir) -> Result<ClusterDir> {
     let is_plain = path.to_str().is_some_and(|text| !text.contains([':', '\n']));
     ensure!(is_plain, "{dir} goes on PATH, so its name must be UTF-8 without a colon or a line break");
     Ok(ClusterDir(path))
+}
+
+fn new_or_existing(dir: Option<PathBuf>) -> Result<ClusterDir> {
+    // A site that still has Slurm points SLURM_CONF at a directory that is not ours to fill.
+    let known = locate::from_environment().filter(|dir| dir.private_run().exists());
+    absolute(dir.map(ClusterDir).or(known).unwrap_or_else(locate::own_default))
 }
 
 fn existing(dir: Option<PathBuf>) -> Result<ClusterDir> {

@@ -19,6 +19,10 @@ pub struct Health {
     healthy: bool,
     dir: String,
     cluster: Option<String>,
+    /// The host on which the scheduler now runs.
+    scheduler: Option<String>,
+    /// Whether three controllers hold the journal. Unknown to a user who does not run the cluster.
+    replicated: Option<bool>,
     /// Empty for a user who does not run the cluster, and so cannot see its locks.
     processes: Vec<Process>,
     nodes: Vec<Node>,
@@ -42,35 +46,54 @@ struct Node {
 }
 
 impl Health {
-    pub fn check(dir: &ClusterDir, patience: Duration) -> Self {
+    /// What keeps the roles of this host from working. Other hosts may be down.
+    pub fn of_host(dir: &ClusterDir, patience: Duration, roles: &[Role]) -> Vec<String> {
+        let mut problems = Self::check(dir, patience, |role| roles.contains(role)).problems;
+        let absent = roles.iter().filter(|role| roles::holder(dir, role).is_none());
+        problems.extend(absent.map(|role| format!("the {role} is not running")));
+        problems
+    }
+
+    fn check(dir: &ClusterDir, patience: Duration, matters: impl Fn(&Role) -> bool) -> Self {
         let mut health = Self { dir: dir.to_string(), ..Self::default() };
         let known = roles::known(dir);
         for role in known.iter().flatten() {
             let name = role.node().map_or(role.kind(), |name| name).to_owned();
             health.processes.extend(roles::holder(dir, role).map(|pid| Process { role: role.kind(), name, pid }));
         }
-        if let Err(problem) = health.ask(dir, patience, known.is_ok()) {
+        if let Err(problem) = health.ask(dir, patience, known.is_ok(), matters) {
             health.problems.push(problem.to_string());
         }
         health.healthy = health.problems.is_empty();
         health
     }
 
-    fn ask(&mut self, dir: &ClusterDir, patience: Duration, sees_locks: bool) -> Result<(), CallError> {
+    fn ask(
+        &mut self,
+        dir: &ClusterDir,
+        patience: Duration,
+        sees_locks: bool,
+        matters: impl Fn(&Role) -> bool,
+    ) -> Result<(), CallError> {
         let mut client = Client::connect(dir, Transport::Gateway, Duration::ZERO)?;
         client.patience = patience;
-        self.cluster = Some(client.call(&Ping {})?.cluster);
+        let pong = client.call(&Ping {})?;
+        (self.cluster, self.scheduler) = (Some(pong.cluster), Some(pong.host));
+        let seat = muster_bus::seat::Seat::load(dir).ok();
+        self.replicated = seat.as_ref().map(|seat| seat.is_replicated());
+        let config = muster_host::config::load(dir).ok();
+        let here = seat.zip(config).map(|(seat, config)| seat.roles(&config)).unwrap_or_default();
         if sees_locks && roles::holder(dir, &Role::Supervisor).is_none() {
             self.problems.push("the supervisor is not running".into());
         }
         for node in client.call(&ListNodes::default())?.nodes.into_iter().filter(|node| node.config.host.is_none()) {
             let (name, inventory) = (node.config.name, node.status.inventory);
+            let role = Role::Node(name.clone());
             // The scheduler takes a while to miss a node, but its daemon's lock tells at once.
-            let has_registered =
-                roles::holder(dir, &Role::Node(name.clone())) == inventory.as_ref().map(|node| node.daemon_pid);
+            let has_registered = roles::holder(dir, &role) == inventory.as_ref().map(|node| node.daemon_pid);
             let has_keeper = roles::holder(dir, &Role::Keeper(name.clone())).is_some();
-            let responding = node.status.responding && (!sees_locks || (has_registered && has_keeper));
-            if !responding {
+            let responding = node.status.responding && (!here.contains(&role) || (has_registered && has_keeper));
+            if !responding && matters(&role) {
                 self.problems.push(format!("node {name} is not responding"));
             }
             self.nodes.push(Node {
@@ -79,12 +102,16 @@ impl Health {
                 containment: inventory.map(|node| node.containment.name()),
             });
         }
-        client.call(&PingAccounting {})
+        let has_line = |name: &str| self.nodes.iter().any(|node| node.name == name);
+        let unknown = here.iter().filter_map(Role::node).find(|name| !has_line(name));
+        self.problems
+            .extend(unknown.map(|name| format!("the scheduler does not have the node {name} yet: the head adds it")));
+        if matters(&Role::Accounting) { client.call(&PingAccounting {}) } else { Ok(()) }
     }
 }
 
 pub fn run(dir: &ClusterDir, json: bool) -> Result<u8> {
-    let (health, mut out) = (Health::check(dir, Duration::from_secs(3)), std::io::stdout().lock());
+    let (health, mut out) = (Health::check(dir, Duration::from_secs(3), |_| true), std::io::stdout().lock());
     if json {
         writeln!(out, "{}", serde_json::to_string_pretty(&health)?)?;
     } else {
@@ -96,6 +123,9 @@ pub fn run(dir: &ClusterDir, json: bool) -> Result<u8> {
             "not healthy"
         };
         writeln!(out, "The cluster in {dir} is {verdict}.")?;
+        if let Some(host) = health.scheduler.as_ref().filter(|_| health.replicated == Some(true)) {
+            writeln!(out, "Three controllers hold its journal, and its scheduler is on {host}.")?;
+        }
         health.problems.iter().try_for_each(|problem| writeln!(out, "  {problem}"))?;
         for (place, Process { role, name, pid }) in health.processes.iter().enumerate() {
             writeln!(out, "{}{role:<11} {name:<16} pid {pid}", if place == 0 { "\n" } else { "" })?;

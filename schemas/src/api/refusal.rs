@@ -96,6 +96,12 @@ pub enum Refusal {
     JobsRunning(usize),
     #[error("Invalid configuration: {0}")]
     Config(String),
+    #[error("{0}")]
+    Host(String),
+    #[error(
+        "No space left on device: the controller's disk has {free_mb}M free, and takes no jobs until it has {needed_mb}M"
+    )]
+    DiskFull { free_mb: u64, needed_mb: u64 },
     /// Only inside the scheduler, which then keeps the request waiting.
     #[error("The job is suspended, or its prolog has not ended")]
     NotReady,

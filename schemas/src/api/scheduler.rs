@@ -345,8 +345,12 @@ pub struct GetConfig {}
 pub struct Alter(pub Alteration);
 
 /// Reads `slurm.conf` again.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Reconfigure {}
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Reconfigure {
+    /// What it says, for a scheduler that may be on another host.
+    #[serde(default)]
+    pub config: Option<Arc<Config>>,
+}
 
 /// Starts no more jobs, ahead of a shutdown. Answered once none runs.
 #[derive(Debug, Serialize, Deserialize)]

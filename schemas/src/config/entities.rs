@@ -73,8 +73,8 @@ pub(super) fn nodes<'a>(
                     _ => return Ok(false),
                 }
             }
-            // Every node runs on this host.
-            "nodehostname" | "nodeaddr" => return Ok(["localhost", "127.0.0.1"].contains(&text)),
+            "nodehostname" if !node.address.is_empty() => {}
+            "nodehostname" | "nodeaddr" => node.address = text.into(),
             _ => return describe(&mut node, key, text),
         }
         Ok(true)

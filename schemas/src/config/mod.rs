@@ -153,7 +153,7 @@ impl Default for Settings {
             max_job_count: 10_000_000,
             max_step_count: 40_000,
             min_job_age_seconds: 300,
-            node_timeout_seconds: 30,
+            node_timeout_seconds: 300,
             periods: BTreeMap::new(),
             profile_default: BTreeSet::new(),
             profile_dir: None,
@@ -225,6 +225,8 @@ pub struct NodeConfig {
     pub name: Name,
     /// For a node without a daemon of its own: the one whose daemon runs its jobs.
     pub host: Option<Name>,
+    /// `NodeAddr` or `NodeHostname`. Hosts call the controller, so it only says whether the node is on the head.
+    pub address: String,
     pub resources: Resources,
     pub sockets: u32,
     pub cores_per_socket: u32,
@@ -240,6 +242,10 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
+    pub fn is_on_head(&self) -> bool {
+        ["localhost", "127.0.0.1"].contains(&self.address.as_str())
+    }
+
     pub fn host(&self) -> &Name {
         self.host.as_ref().unwrap_or(&self.name)
     }

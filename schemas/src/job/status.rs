@@ -143,6 +143,8 @@ pub enum Hold {
     /// It was requeued because a prolog failed.
     LaunchFailure,
     ReservationDeleted,
+    /// It was requeued off a silent node, where its script may still be running.
+    SilentNode,
 }
 
 /// Why a job is suspended.
@@ -206,6 +208,7 @@ pub enum Reason {
     /// The word for a limit of an association or QOS.
     Limit(crate::ids::Name),
     LaunchFailedRequeuedHeld,
+    LastAttemptMayStillRun,
     OutOfMemory,
 }
 

@@ -4,28 +4,34 @@
 //! events before it. So nobody ever learns of state that a crash could take back.
 
 mod chores;
+mod hosts;
 mod requests;
+mod succession;
 
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use anyhow::{Context as _, Result, ensure};
-use muster_bus::{Bus, Message, Outgoing, journal::Journal};
+use anyhow::Result;
+use muster_bus::{Bus, Message, Outgoing, identity::Authority, journal::Journal, seat::Seat};
 use muster_schemas::{
     codec,
     directory::ClusterDir,
-    event::{Batch, Event},
+    hosts::CONTROLLERS,
     ids::Uid,
     subjects::{Service, Subjects},
     time::Time,
 };
-use serde::de::IgnoredAny;
 use tracing::{error, info, warn};
 
-use crate::{core::Core, snapshot::Snapshots, state::State, users::Users, waiters::Waiters};
+use self::succession::{LEASE, Recovered};
+use crate::{core::Core, snapshot::Snapshots, users::Users, waiters::Waiters};
 
 /// A snapshot is due after this much journal, or as much as the last one's size if that is more.
 const SNAPSHOT_AFTER_BYTES: usize = 16 << 20;
+/// What a commit costs in the journal besides its own bytes.
+const COMMIT_OVERHEAD_BYTES: usize = 128;
+/// A standby that has been away for longer holds up trimming no more, and takes another's snapshot when it is back.
+const STANDBY_PATIENCE: Duration = Duration::from_secs(600);
 /// Timers go by the wall clock, which may be set while one sleeps.
 const HOUSEKEEPING: Duration = Duration::from_secs(5);
 
@@ -38,6 +44,14 @@ struct Scheduler {
     dir: ClusterDir,
     bus: Bus,
     journal: Journal,
+    seat: Seat,
+    authority: Authority,
+    /// With standbys: until when the last commit proves that this is still the scheduler.
+    lease: Option<Instant>,
+    /// When each controller last said that it is ready to replicate the journal.
+    ready: [Option<Instant>; CONTROLLERS],
+    /// When the commit that is under way began.
+    committing: Option<Instant>,
     /// Of the last commit.
     sequence: u64,
     /// A commit is under way, or about to be.
@@ -56,11 +70,13 @@ struct Scheduler {
 struct Trimming {
     snapshots: u64,
     accounting: u64,
+    standbys: [Option<(u64, Instant)>; CONTROLLERS],
     done: u64,
 }
 
 struct NodeReport(Message);
 struct Stored(Message);
+struct Followed(Message);
 struct Reconnected;
 
 /// Recovers the state and starts the actor.
@@ -68,12 +84,16 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
     use futures::StreamExt;
 
     let (journal, snapshots) = (Journal::open(&bus).await?, Snapshots(dir.state("snapshots")));
-    let (sequence, state, replayed) = recover(&journal, &snapshots).await?;
+    let seat = Seat::load(&dir)?;
+    let Recovered { state, end: sequence, replayed_bytes: replayed, .. } =
+        succession::take_office(&bus, &seat, &journal, &snapshots).await?;
+    let authority = Authority::load(&dir)?;
     let administrator = Uid(nix::unistd::geteuid().as_raw());
-    let mut core = Core::new(state, Time::now(), administrator, dir.profiles());
+    // Each node knows where its own profiles go by default.
+    let mut core = Core::new(state, Time::now(), administrator, Default::default());
     core.zone = jiff::tz::TimeZone::system();
-    let loaded = muster_host::config::load(&dir).and_then(|config| Ok(core.configure(administrator, config)?));
-    match loaded {
+    let mut load = || muster_host::config::load(&dir).and_then(|config| Ok(core.configure(administrator, config)?));
+    match if seat.is_head() { load() } else { Ok(()) } {
         // A half-made edit must not keep a restarted scheduler from its running jobs.
         Err(problem) if !core.state.config.nodes.is_empty() => error!("keeping the last configuration: {problem:#}"),
         other => other?,
@@ -83,10 +103,12 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
     let requests = bus.serve(Service::Scheduler).await?;
     let reports = bus.subscribe(bus.subjects.reports("*")).await?;
     let stored = bus.subscribe(bus.subjects.stored()).await?;
+    let followed = bus.subscribe(bus.subjects.followed()).await?;
     Scheduler::create(|context| {
         context.add_stream(requests);
         context.add_stream(reports.map(NodeReport));
         context.add_stream(stored.map(Stored));
+        context.add_stream(followed.map(Followed));
         context.add_stream(futures::stream::iter([()]).chain(bus.reconnections()).map(|()| Reconnected));
         Scheduler {
             core,
@@ -97,6 +119,11 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             dir,
             bus,
             journal,
+            lease: seat.is_replicated().then(Instant::now),
+            seat,
+            authority,
+            ready: Default::default(),
+            committing: None,
             sequence,
             busy: false,
             will_ponder: false,
@@ -110,35 +137,23 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
     Ok(())
 }
 
-/// The journal's last sequence, the state there, and how many bytes were replayed to reach it.
-async fn recover(journal: &Journal, snapshots: &Snapshots) -> Result<(u64, State, usize)> {
-    let loaded = snapshots.load()?;
-    if !journal.exists().await {
-        ensure!(loaded.is_none(), "the journal is gone, although the cluster has run before: restore state/journal");
-        journal.create().await?;
-    }
-    if loaded.is_none() && journal.last_sequence().await == 0 {
-        // This marks the cluster as one that has a journal.
-        snapshots.write(0, &codec::encode(&State::default())).context("cannot write a snapshot")?;
-    }
-    let (after, mut state) = loaded.unwrap_or_default();
-    let mut replayed = 0;
-    let replay = journal.replay(after, |_, commit| {
-        replayed += commit.len();
-        let batch: Batch<Vec<Event>, IgnoredAny> = codec::decode(&commit)?;
-        batch.events.iter().for_each(|event| state.apply(event));
-        state.touched = Default::default();
-        Ok(())
-    });
-    Ok((replay.await?, state, replayed))
-}
-
 impl Actor for Scheduler {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
+        if self.lease.is_some() {
+            context.run_interval(LEASE / 4, |scheduler, context| {
+                if scheduler.has_lease_run_out() {
+                    scheduler.flush_soon(context);
+                }
+            });
+        }
         context.run_interval(HOUSEKEEPING, |scheduler, context| {
             scheduler.core.now = Time::now();
+            let is_stuck = scheduler.committing.is_some_and(|since| since.elapsed() > HOUSEKEEPING);
+            if scheduler.bus.is_connected() && !is_stuck {
+                scheduler.core.note_silence(HOUSEKEEPING.as_secs() as u32);
+            }
             scheduler.core.review_nodes();
             scheduler.core.review_usage();
             scheduler.trim();
@@ -152,6 +167,10 @@ impl Actor for Scheduler {
 }
 
 impl Scheduler {
+    fn has_lease_run_out(&self) -> bool {
+        self.lease.is_some_and(|until| until <= Instant::now())
+    }
+
     /// Spawned futures are polled in turn, so the messages that have already arrived join the batch.
     fn flush_soon(&mut self, context: &mut Context<Self>) {
         if !std::mem::replace(&mut self.busy, true) {
@@ -180,19 +199,22 @@ impl Scheduler {
         let orders =
             orders.into_iter().map(|order| Outgoing::new(subjects.orders(&order.node, order.incarnation), order.order));
         let outgoing: Vec<Outgoing> = orders.chain(self.replies.drain(..)).collect();
-        if batch.events.is_empty() {
+        if batch.events.is_empty() && !self.has_lease_run_out() {
             outgoing.into_iter().for_each(|message| self.bus.send(message));
             chores.into_iter().for_each(|chore| self.run_chore(chore, context));
             return self.rest(context);
         }
         let commit = codec::encode(&batch);
-        let snapshot = self.snapshot_if_due(commit.len());
+        let snapshot = self.snapshot_if_due(commit.len() + COMMIT_OVERHEAD_BYTES);
+        self.committing = Some(Instant::now());
         self.core.forget_old_jobs();
         let (journal, epoch, sequence) = (self.journal.clone(), self.core.state.epoch, self.sequence);
         let append = async move { journal.append(epoch, sequence, commit).await };
         context.spawn(append.into_actor(self).map(|result, scheduler, context| match result {
             Ok(sequence) => {
                 scheduler.sequence = sequence;
+                let begun = scheduler.committing.take();
+                scheduler.lease = scheduler.lease.and(begun).map(|begun| begun + LEASE);
                 outgoing.into_iter().for_each(|message| scheduler.bus.send(message));
                 chores.into_iter().for_each(|chore| scheduler.run_chore(chore, context));
                 snapshot.into_iter().for_each(|state| scheduler.write_snapshot(state, context));
@@ -244,7 +266,9 @@ impl Scheduler {
     }
 
     fn trim(&mut self) {
+        let standbys = self.trimming.standbys.iter().flatten().filter(|(_, heard)| heard.elapsed() < STANDBY_PATIENCE);
         let up_to = self.trimming.snapshots.min(self.trimming.accounting);
+        let up_to = standbys.fold(up_to, |up_to, (needed_after, _)| up_to.min(*needed_after));
         if up_to > std::mem::replace(&mut self.trimming.done, up_to) {
             let journal = self.journal.clone();
             actix::spawn(async move {
@@ -268,6 +292,14 @@ impl StreamHandler<NodeReport> for Scheduler {
 impl StreamHandler<Stored> for Scheduler {
     fn handle(&mut self, Stored(message): Stored, _: &mut Context<Self>) {
         self.trimming.accounting = codec::decode(&message.payload).unwrap_or(0);
+    }
+}
+
+impl StreamHandler<Followed> for Scheduler {
+    fn handle(&mut self, Followed(message): Followed, _: &mut Context<Self>) {
+        if let Ok((place @ 0..CONTROLLERS, needed_after)) = codec::decode(&message.payload) {
+            self.trimming.standbys[place] = Some((needed_after, Instant::now()));
+        }
     }
 }
 

@@ -10,9 +10,7 @@ use muster_schemas::{
     time::Time,
 };
 
-use muster_host::roles::Running;
 use muster_schemas::directory::Role;
-use nix::sys::signal::Signal;
 
 use super::Scheduler;
 use crate::waiters::Wait;
@@ -37,6 +35,9 @@ impl Scheduler {
     fn dispatch(&mut self, request: Request) -> Option<Outgoing> {
         let (core, users) = (&mut self.core, &mut self.users);
         core.caller = users.viewer(request.responder.uid);
+        if let Some((host, _)) = core.state.hosts.of_guest(request.responder.uid) {
+            core.caller.owner.user = format!("root@{host}").into();
+        }
         core.refresh_standing();
         Some(match request.verb() {
             Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
@@ -71,10 +72,15 @@ impl Scheduler {
             }),
             GetScript::VERB => request.answer(|uid, call: GetScript| core.script(uid, call.job)),
             ListNodes::VERB => request.answer(|_, call: ListNodes| Ok(core.list_nodes(call))),
-            DrainNodes::VERB => request.answer(|uid, call: DrainNodes| core.drain(&users.account(uid, 0)?.owner, call)),
+            DrainNodes::VERB => request.answer(|_, call: DrainNodes| core.drain(&core.caller.owner.clone(), call)),
             Alter::VERB => request.answer(|uid, Alter(alteration)| core.alter(uid, &alteration)),
-            GetConfig::VERB => request.answer(|_, _: GetConfig| Ok(core.config())),
-            Reconfigure::VERB => request.answer(|uid, _: Reconfigure| self.reconfigure(uid)),
+            GetConfig::VERB => request.answer(|_, _: GetConfig| {
+                let mut config = core.config();
+                let profiles = core.state.config.settings.profile_dir.clone().unwrap_or_else(|| self.dir.profiles());
+                std::sync::Arc::make_mut(&mut config).settings.profile_dir = Some(profiles);
+                Ok(config)
+            }),
+            Reconfigure::VERB => request.answer(|uid, call| self.reconfigure(uid, call)),
             Abandon::VERB => request.answer(|uid, Abandon { token }| {
                 self.waiters.abandon(uid, token);
                 core.abandon(uid, token);
@@ -101,7 +107,7 @@ impl Scheduler {
                     Err(refusal) => request.responder.refuse(refusal),
                 }
             }
-            _ => request.refuse_verb(),
+            _ => self.answer_about_hosts(request).unwrap_or_else(|request| request.refuse_verb()),
         })
     }
 
@@ -130,17 +136,25 @@ impl Scheduler {
         Ok(submitted)
     }
 
-    fn reconfigure(&mut self, uid: Uid) -> Result<(), Refusal> {
+    fn reconfigure(&mut self, uid: Uid, Reconfigure { config }: Reconfigure) -> Result<(), Refusal> {
         self.core.check_administrator(uid)?;
-        let config = muster_host::config::load(&self.dir).map_err(|problem| Refusal::Config(format!("{problem:#}")))?;
+        let config = match config {
+            Some(config) => self.core.check_superuser(uid).map(|()| std::sync::Arc::unwrap_or_clone(config))?,
+            None if self.seat.is_head() => {
+                muster_host::config::load(&self.dir).map_err(|problem| Refusal::Config(format!("{problem:#}")))?
+            }
+            None => {
+                return Err(Refusal::Host(
+                    "a standby is scheduling, and slurm.conf is on the head: run this there, as root".into(),
+                ));
+            }
+        };
         if config.settings.cluster_name != self.core.state.config.settings.cluster_name {
             return Err(Refusal::Config("ClusterName can change only while the cluster is down".into()));
         }
         self.core.configure(uid, config)?;
         // It starts and stops the daemons of the nodes that have come and gone.
-        Running::find(&self.dir, &Role::Supervisor)
-            .into_iter()
-            .for_each(|supervisor| supervisor.signal(Signal::SIGHUP));
+        muster_host::roles::reload(&self.dir, &Role::Supervisor);
         Ok(())
     }
 }

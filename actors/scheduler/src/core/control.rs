@@ -111,7 +111,7 @@ impl Core {
             Action::Signal { signal, target } => self.signal_job(id, *signal, *target),
             Action::Requeue { hold: Some(Hold::Admin) } if !is_admin => return Err(Refusal::Denied),
             Action::Hold { .. } | Action::Release | Action::Requeue { .. }
-                if hold == Some(Hold::Admin) && !is_admin =>
+                if matches!(hold, Some(Hold::Admin | Hold::SilentNode)) && !is_admin =>
             {
                 return Err(Refusal::Denied);
             }

@@ -5,12 +5,14 @@ mod accounts;
 mod admission;
 mod control;
 mod cron;
+mod hosts;
 mod mail;
 mod matching;
 mod nodes;
 mod queries;
 mod reservations;
 mod scheduling;
+mod silence;
 mod site;
 mod steps;
 mod submit;
@@ -92,6 +94,8 @@ pub struct Core {
     /// The latest distinct submissions, for the next to share.
     recent_specs: VecDeque<Arc<JobSpec>>,
     heard: HashMap<Name, (Time, Load)>,
+    /// For how many seconds each node has not been heard.
+    silences: HashMap<Name, u32>,
     /// That of crontabs.
     pub zone: TimeZone,
     pub chores: Vec<Chore>,
@@ -122,6 +126,7 @@ impl Core {
             caller: Account::default(),
             recent_specs: VecDeque::new(),
             heard: HashMap::new(),
+            silences: HashMap::new(),
             zone: TimeZone::UTC,
             chores: Vec::new(),
             counts: Diagnosis { since: now, ..Diagnosis::default() },

@@ -22,6 +22,7 @@ impl Core {
         match report {
             _ if !self.state.index.node_numbers.contains_key(node) => {}
             Report::State { inventory, load, running, ended } => {
+                self.silences.remove(node);
                 let was_heard = self.heard.insert(node.clone(), (self.now, load)).is_some();
                 self.standing
                     .free_memory_mb
@@ -40,7 +41,7 @@ impl Core {
         Some(self.state.node_status.get(node)?.inventory.as_ref()?.incarnation)
     }
 
-    fn parts(&self, node: &str) -> &BTreeSet<StepKey> {
+    pub(super) fn parts(&self, node: &str) -> &BTreeSet<StepKey> {
         &self.state.index.nodes[self.state.index.node_numbers[node]].parts
     }
 
@@ -53,7 +54,7 @@ impl Core {
             return;
         }
         let config = self.state.config.clone();
-        let has_rebooted = status.inventory.as_ref().is_some_and(|known| inventory.booted > known.daemon_started);
+        let has_rebooted = status.inventory.as_ref().is_some_and(|known| inventory.boot_id != known.boot_id);
         match (&status.inventory, config.settings.return_to_service) {
             (None, _) => {
                 let configured = &config.nodes[self.state.index.node_numbers[node]].outage;
@@ -78,7 +79,7 @@ impl Core {
     }
 
     /// Ends the jobs that cannot do without the node, or requeues them, and ends the steps that run on it.
-    fn fail_jobs_on(&mut self, node: &Name, may_requeue: bool) {
+    pub(super) fn fail_jobs_on(&mut self, node: &Name, may_requeue: bool) {
         let outcome = JobState::NodeFail.into();
         let needs_node = |id: &&JobId| {
             let job = &self.state.jobs[id];
@@ -114,6 +115,7 @@ impl Core {
         for key in self.parts(node).clone() {
             self.record(Change::PartEnded { key, node: node.clone(), end: PartEnd::default() });
         }
+        self.stranded_on(node).into_iter().for_each(|key| self.settle(key));
     }
 
     /// Repeats the orders that the node has missed, and stops what should not be there.
@@ -132,7 +134,8 @@ impl Core {
                 self.order([node], &Order::Freeze { key: *key, is_frozen: pauses.since.is_some() });
             }
         }
-        for key in running.difference(&expected) {
+        // A stranded script's launch may yet be on its way, so the node must report its end in any case.
+        for key in running.difference(&expected).chain(&self.stranded_on(node)) {
             let stop = Stop { outcome: JobState::NodeFail.into(), at_once: true };
             self.order([node], &self.stop_order(*key, stop));
         }
@@ -155,20 +158,14 @@ impl Core {
                 self.stop_steps(key.job, Stop { outcome: JobState::Cancelled.into(), at_once: false });
             }
         }
+        if self.state.hosts.stranded.get(&key) == Some(node) {
+            self.settle(key);
+        }
         self.order([node], &Order::Forget(key));
     }
 
-    /// Gives no new jobs to the nodes that have been silent for `SlurmdTimeout`. What runs there may
-    /// well still be running, so it is left alone. Returns those to service whose time has come.
+    /// Returns those to service whose time has come.
     pub fn review_nodes(&mut self) {
-        let timeout = self.state.config.settings.node_timeout_seconds.into();
-        let is_overdue =
-            |name: &Name| self.heard.get(name).is_none_or(|(heard, _)| self.now.seconds_since(*heard) > timeout);
-        let silent = self.state.node_status.iter().filter(|(name, status)| status.responding && is_overdue(name));
-        for node in silent.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-            warn!("node {node} is not responding");
-            self.record(Change::NodeSilent { node });
-        }
         let is_back = |status: &NodeStatus| {
             status.drain.as_ref().and_then(|drain| drain.until).is_some_and(|until| until <= self.now)
         };
@@ -182,7 +179,9 @@ impl Core {
         caller: &Owner,
         DrainNodes { mut nodes, outage, resume_after_seconds }: DrainNodes,
     ) -> Result<(), Refusal> {
-        self.check_administrator(caller.uid)?;
+        if !self.is_own_drain(caller.uid, &caller.user, &nodes) {
+            self.check_administrator(caller.uid)?;
+        }
         self.check_nodes(&mut nodes)?;
         let until = resume_after_seconds.map(|seconds| self.now.plus_seconds(seconds.into()));
         let drain =

@@ -201,6 +201,7 @@ impl<'a> Explainer<'a> {
         match (job.hold, &leader.dependency) {
             (Some(Hold::User | Hold::SpecialExit), _) => Reason::JobHeldUser,
             (Some(Hold::LaunchFailure), _) => Reason::LaunchFailedRequeuedHeld,
+            (Some(Hold::SilentNode), _) => Reason::LastAttemptMayStillRun,
             (Some(Hold::ReservationDeleted), _) => Reason::ReservationDeleted,
             (Some(Hold::Admin), _) => Reason::JobHeldAdmin,
             (_, Some(dependency)) if dependency.is_hopeless() => Reason::DependencyNeverSatisfied,

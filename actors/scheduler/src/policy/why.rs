@@ -92,6 +92,9 @@ impl Teller<'_> {
             (Some(Hold::LaunchFailure), ..) => {
                 format!("A prolog failed, and it was held: `scontrol release {id}` tries again.")
             }
+            (Some(Hold::SilentNode), ..) => format!(
+                "Its script may still run on a node that went silent. It waits for that node, or for `scontrol release {id}`."
+            ),
             (Some(Hold::ReservationDeleted), ..) => {
                 format!("Its reservation is over: `scontrol release {id}` lets it run without one.")
             }

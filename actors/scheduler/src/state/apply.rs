@@ -38,6 +38,7 @@ impl State {
             Change::NodeRegistered { node, inventory } => self.change_node(node, |status| {
                 (status.inventory, status.responding) = (Some(inventory.clone()), true);
             }),
+            Change::Hosts(change) => self.hosts.apply(at, change),
             Change::NodeSilent { node } => self.change_node(node, |status| status.responding = false),
             Change::NodeDrained { node, drain } => self.change_node(node, |status| status.drain = drain.clone()),
             Change::Stored { digest, bytes } => drop(self.blobs.insert(*digest, bytes.clone())),

@@ -44,6 +44,7 @@ pub struct State {
     /// What `slurm.conf` said when it was last loaded.
     pub file_config: Arc<Config>,
     pub node_status: BTreeMap<Name, NodeStatus>,
+    pub hosts: muster_schemas::hosts::Hosts,
     pub jobs: table::JobTable,
     /// Ended steps stay as long as their job, so that a repeated request finds the step it made.
     pub steps: BTreeMap<StepKey, Step>,

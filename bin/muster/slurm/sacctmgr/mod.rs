@@ -104,9 +104,7 @@ fn obey(options: &Options, verb: &str, words: &[String]) -> Result<u8> {
             print("slurmdbd(primary) at localhost is UP")
         }
         Some("version") => print(&format!("slurm {SLURM_VERSION}")),
-        Some("reconfigure") => {
-            Ok(locate::connect()?.call(&muster_schemas::api::scheduler::Reconfigure {}).map(|()| 0)?)
-        }
+        Some("reconfigure") => locate::reconfigure().map(|()| 0),
         Some(_) => SACCTMGR.parse(vec!["--help".into()]).map(|_| 0),
         None if keyword(verb, UNSUPPORTED).is_some() => Err(anyhow!("the command {verb} is not supported by Muster")),
         None => Err(verbatim(1, format!("invalid keyword: {verb}"))),

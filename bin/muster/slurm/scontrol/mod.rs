@@ -20,7 +20,7 @@ use muster_schemas::{
     SLURM_VERSION,
     api::{
         Refusal,
-        scheduler::{Action, AwaitJob, Control, Filter, GetScript, Ping, Reconfigure, Top, Until},
+        scheduler::{Action, AwaitJob, Control, Filter, GetScript, Ping, Top, Until},
     },
     ids::Selector,
     job::{Hold, JobState},
@@ -110,7 +110,7 @@ fn obey(options: &mut Options, verb: &str, rest: &[String]) -> Result<u8> {
         Some("top") => top(rest),
         Some("wait_job") => wait_job(rest, options.quiet),
         Some("completing") => show::completing(),
-        Some("reconfigure") => Ok(locate::connect()?.call(&Reconfigure {}).map(|()| 0)?),
+        Some("reconfigure") => locate::reconfigure().map(|()| 0),
         Some("write") => write_script(rest),
         Some("help") => SCONTROL.parse(vec!["--help".into()]).map(|_| 0),
         Some(word @ ("all" | "hide")) => switch(&mut options.all, word == "all"),
