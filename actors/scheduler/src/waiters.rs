@@ -7,13 +7,18 @@ use muster_bus::{Outgoing, Responder};
 use muster_schemas::{
     api::{
         Refusal,
+        events::AwaitEvents,
         scheduler::{AwaitJob, AwaitStep, Pause, Release, StartStep, Until},
     },
     ids::{JobId, StepKey, Token, Uid},
     step::{Distribution, StepRequest},
+    time::Time,
 };
 
-use crate::core::Core;
+use crate::core::{Core, Reader};
+
+/// Then a reader of events is answered with none, so that those of dead clients do not pile up.
+const READER_PATIENCE_SECONDS: u64 = 25;
 
 pub enum Wait {
     Job(AwaitJob),
@@ -28,6 +33,8 @@ pub struct Waiters {
     /// In order of arrival, which is the order in which waiting steps start.
     by_job: HashMap<JobId, Vec<(Wait, Responder)>>,
     for_quiet: Vec<Responder>,
+    /// Each with when it is answered at the latest.
+    for_events: Vec<(Reader, Time, Responder)>,
 }
 
 impl Wait {
@@ -101,6 +108,10 @@ impl Waiters {
         self.for_quiet.push(responder);
     }
 
+    pub fn await_events(&mut self, core: &Core, call: AwaitEvents, responder: Responder) {
+        self.for_events.push((core.reader(call), core.now.plus_seconds(READER_PATIENCE_SECONDS), responder));
+    }
+
     /// Withdraws the step that a dead client was waiting to start.
     pub fn abandon(&mut self, uid: Uid, token: Token) {
         for waiting in self.by_job.values_mut() {
@@ -112,6 +123,12 @@ impl Waiters {
     pub fn review(&mut self, core: &mut Core, replies: &mut Vec<Outgoing>) {
         if core.state.index.holding_resources.is_empty() {
             replies.extend(self.for_quiet.drain(..).map(|responder| responder.reply::<Pause>(Ok(()))));
+        }
+        for (mut reader, until, responder) in std::mem::take(&mut self.for_events) {
+            match core.events(&mut reader, core.now < until) {
+                Some(events) => replies.push(responder.reply::<AwaitEvents>(Ok(events))),
+                None => self.for_events.push((reader, until, responder)),
+            }
         }
         if self.by_job.is_empty() {
             return;

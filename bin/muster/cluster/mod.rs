@@ -2,10 +2,12 @@
 
 mod check;
 mod down;
+mod events;
 mod hosts;
 mod restart;
 mod status;
 mod up;
+pub mod wait;
 mod why;
 
 use std::{io::Write, path::PathBuf};
@@ -78,6 +80,13 @@ enum Verb {
     Check { file: Option<PathBuf> },
     /// Say what a job waits for, or why it ended
     Why { job: muster_schemas::ids::Selector },
+    /// Wait for jobs to end, print how each did, and exit as the worst did
+    Wait {
+        #[arg(value_name = "JOB", required = true, value_parser = wait::job)]
+        jobs: Vec<muster_schemas::ids::Selector>,
+    },
+    /// Print each change of a job's state as it happens
+    Events(events::Arguments),
     /// Replay a log of jobs through the scheduler in virtual time, and print waits, slowdown and utilisation
     #[command(disable_help_flag = true)]
     Simulate {
@@ -117,6 +126,8 @@ pub fn run() -> Result<u8> {
             );
         }
         Verb::Why { job } => why::run(job)?,
+        Verb::Wait { jobs } => return wait::run(&jobs),
+        Verb::Events(arguments) => events::run(arguments)?,
         Verb::Simulate { arguments } => {
             let mut simulator = std::process::Command::new(muster_host::roles::sibling("muster-simulate")?);
             return Err(std::os::unix::process::CommandExt::exec(simulator.args(arguments)))

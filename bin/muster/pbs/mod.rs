@@ -36,7 +36,7 @@ pub const COMMANDS: &[(&str, Run)] = &[
 ];
 
 /// `7`, `7.server`, `7[]`, `7[3].server` or `7[2-8:2]`
-fn job_id(command: &str, text: &str) -> Result<Selector> {
+pub fn job_id(command: &str, text: &str) -> Result<Selector> {
     let id = text.split(['.', '@']).next().unwrap_or_default();
     let is_plain = id.bytes().all(|byte| byte.is_ascii_digit() || b"[]-:,".contains(&byte));
     let id = Some(id.trim_end_matches("[]").replacen('[', "_[", 1)).filter(|_| is_plain).and_then(|id| id.parse().ok());

@@ -4,21 +4,16 @@ use std::{ffi::OsString, fs::File, io::Write, os::unix::ffi::OsStringExt};
 
 use anyhow::{Context, Result, ensure};
 use muster::{failure::verbatim, locate, options::Given, say};
-use muster_bus::client::{CallError, Client};
 use muster_host::config::read_up_to;
 use muster_schemas::{
-    api::{
-        Refusal,
-        accounting::QueryJobs,
-        scheduler::{AwaitJob, Filter, Ping, Until},
-    },
-    ids::JobId,
-    job::{Batch, Exit, JobState},
+    api::scheduler::Ping,
+    job::Batch,
     limits,
     step::{Stream, Streams},
 };
 
 use super::submit::{self, Options, SBATCH, context, directives};
+use crate::cluster::wait::await_end;
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let submit_line = submit::submit_line("sbatch", &arguments);
@@ -77,7 +72,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if options.verbose {
         say!("sbatch: submitted job {job} to the cluster in {}", locate::cluster());
     }
-    if options.wait { wait(&mut client, job) } else { Ok(0) }
+    if options.wait { Ok(await_end(&mut client, &job.into())?.code()) } else { Ok(0) }
 }
 
 fn read_script(path: Option<&OsString>) -> Result<Vec<u8>> {
@@ -128,26 +123,5 @@ pub(super) fn streams(options: &Options) -> Streams {
         error: options.error.as_deref().map(stream),
         append: options.append,
         terminal: None,
-    }
-}
-
-fn wait(client: &mut Client, job: JobId) -> Result<u8> {
-    let code = |state: JobState, exit: Exit| exit.code.max((state != JobState::Completed).into());
-    match client.wait(&AwaitJob { job, until: Until::Ended }) {
-        Ok(awaited) => Ok(code(awaited.job.0.state, awaited.job.0.exit)),
-        // It ended so long ago, while this command was cut off, that only accounting remembers.
-        Err(CallError::Refused(Refusal::AlreadyEnded)) => {
-            let records = client.wait(&QueryJobs {
-                filter: Filter { jobs: vec![job.into()], ..Filter::default() },
-                ..QueryJobs::default()
-            })?;
-            records
-                .jobs
-                .iter()
-                .map(|record| code(record.run.state, record.run.exit))
-                .max()
-                .context("the job has ended, and has no record")
-        }
-        Err(problem) => Err(problem.into()),
     }
 }

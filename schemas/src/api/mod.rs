@@ -1,6 +1,7 @@
 //! What users may ask. Each request names its verb and its reply.
 
 pub mod accounting;
+pub mod events;
 pub mod hosts;
 pub mod node;
 pub mod policy;

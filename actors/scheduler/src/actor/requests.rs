@@ -5,7 +5,7 @@ use std::time::Instant;
 use actix::prelude::*;
 use muster_bus::{Outgoing, Request};
 use muster_schemas::{
-    api::{Call, Refusal, policy::*, scheduler::*},
+    api::{Call, Refusal, events::AwaitEvents, policy::*, scheduler::*},
     ids::Uid,
     time::Time,
 };
@@ -98,6 +98,13 @@ impl Scheduler {
                     core.release(uid, call).map(|()| Wait::Released(job))
                 });
             }
+            AwaitEvents::VERB => match request.decode() {
+                Ok(call) => {
+                    self.waiters.await_events(core, call, request.responder);
+                    return None;
+                }
+                Err(refusal) => request.responder.refuse(refusal),
+            },
             Pause::VERB => {
                 match request.decode().and_then(|Pause { cancel }| core.pause(request.responder.uid, cancel)) {
                     Ok(()) => {

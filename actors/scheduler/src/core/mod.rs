@@ -5,6 +5,7 @@ mod accounts;
 mod admission;
 mod control;
 mod cron;
+mod events;
 mod hosts;
 mod mail;
 mod matching;
@@ -27,6 +28,7 @@ use std::{
 };
 
 use bytes::Bytes;
+pub use events::Reader;
 use jiff::tz::TimeZone;
 use muster_schemas::{
     accounts::AdminLevel,

@@ -54,7 +54,7 @@ impl State {
                     .partition(partition)
                     .and_then(|partition| partition.overtime)
                     .or(self.config.settings.overtime);
-                self.change_job(*job, at, |job| {
+                self.change_state(*job, at, |job| {
                     (job.overtime, job.priority, job.billing) = (overtime, *priority, *billing);
                     (job.state, job.started) = (JobState::Running, Some(at));
                     job.array.iter_mut().for_each(|part| part.is_folded = false);
@@ -109,7 +109,7 @@ impl State {
             Change::JobRevived { job } => {
                 // If it ended in this very batch, accounting has yet to hear of that.
                 self.touched.requeued.extend(self.jobs.get(job).filter(|_| self.touched.jobs.contains(job)).cloned());
-                self.change_job(*job, at, |job| *job = next_attempt(job, at));
+                self.change_state(*job, at, |job| *job = next_attempt(job, at));
             }
             Change::StepLimited { key, time_limit } => {
                 self.change_step(*key, |step| Arc::make_mut(&mut step.spec).time_limit = *time_limit)
@@ -127,6 +127,15 @@ impl State {
             Change::StepStopping { key, stop } => self.change_step(*key, |step| step.stop = Some(*stop)),
             Change::PartEnded { key, node, end } => self.end_part(at, *key, node, end),
             Change::Forgot { ended_by } => self.forget(at, *ended_by),
+        }
+    }
+
+    /// For a change that may be one of the job's state, which the feed then tells of.
+    pub(super) fn change_state(&mut self, id: JobId, at: Time, change: impl FnOnce(&mut Job)) {
+        let before = self.jobs.get(&id).map(|job| job.state);
+        self.change_job(id, at, change);
+        if let Some(job) = self.jobs.get(&id).filter(|job| Some(job.state) != before) {
+            self.feed.add(job, at);
         }
     }
 
@@ -162,6 +171,7 @@ impl State {
             .filter(|other| *other == spec);
         let mut job = Job { id, spec: equal.unwrap_or(spec).clone(), array, hold, submitted: at, ..Job::default() };
         self.review_eligibility(&mut job, at);
+        self.feed.add(&job, at);
         self.insert(job);
     }
 
@@ -204,7 +214,7 @@ impl State {
 
     fn suspend(&mut self, at: Time, id: JobId, cause: Option<Suspension>) {
         let is_suspended = cause.is_some();
-        self.change_job(id, at, |job| {
+        self.change_state(id, at, |job| {
             job.state = if is_suspended { JobState::Suspended } else { JobState::Running };
             job.pauses.set(is_suspended, at);
             job.suspension = cause;
@@ -225,7 +235,7 @@ impl State {
         if job.state == JobState::Suspended {
             self.suspend(at, id, None);
         }
-        self.change_job(id, at, |job| {
+        self.change_state(id, at, |job| {
             (job.outcome, job.exit) = (Some(outcome), exit);
             if job.state == JobState::Running {
                 job.state = JobState::Completing;
@@ -255,12 +265,10 @@ impl State {
         let run = job.started.map(|_| (job.spec.clone(), job.run_seconds(at)));
         run.into_iter().for_each(|(spec, seconds)| self.learn(&spec, seconds, at));
         let mut attempt = None;
-        self.change_job(id, at, |job| {
-            (job.state, job.ended, job.dependency) = (outcome.state, Some(at), None);
-            if outcome.state == JobState::Requeued {
-                attempt = Some(std::mem::replace(job, next_attempt(job, at)));
-            }
-        });
+        self.change_state(id, at, |job| (job.state, job.ended, job.dependency) = (outcome.state, Some(at), None));
+        if outcome.state == JobState::Requeued {
+            self.change_state(id, at, |job| attempt = Some(std::mem::replace(job, next_attempt(job, at))));
+        }
         match attempt {
             Some(attempt) => self.touched.requeued.push(attempt),
             None => self.tell_dependents(at, id),

@@ -3,6 +3,7 @@
 mod apply;
 mod dependencies;
 mod failures;
+mod feed;
 mod habits;
 mod index;
 mod room;
@@ -63,6 +64,7 @@ pub struct State {
     /// Of the last change to accounts or reservations, whose request may come again.
     pub last_change: Option<Token>,
     pub crontabs: BTreeMap<Uid, String>,
+    pub feed: feed::Feed,
     failures: failures::Failures,
     /// For arrays still in memory, the worst end among the tasks that are not.
     worst_forgotten: BTreeMap<JobId, (JobState, Exit)>,

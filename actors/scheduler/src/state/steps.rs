@@ -127,7 +127,7 @@ impl State {
 
     fn end_main_step(&mut self, at: Time, id: JobId, exit: Exit, end: &PartEnd, ended: Time) {
         let (config, mut consequence) = (self.config.clone(), None);
-        self.change_job(id, at, |job| {
+        self.change_state(id, at, |job| {
             let timed_out = job.outcome.is_some_and(|outcome| outcome.state == JobState::Timeout);
             let was_in_time = timed_out
                 && end.at.is_some()
