@@ -42,6 +42,7 @@ struct Handler {
 
 pub fn watch(options: &Options) -> Result<Watcher> {
     let handled: SigSet = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH].into_iter().collect();
+    let handled = if options.pty { handled | SIGTSTP | SIGCONT } else { handled };
     // With SIGTTIN blocked, reading the terminal in the background fails instead of stopping us.
     (handled | SIGTTIN).thread_block()?;
     let (step, ignored) = (Arc::new(OnceLock::<Vec<Step>>::new()), options.ignored_signals.clone());
@@ -51,6 +52,10 @@ pub fn watch(options: &Options) -> Result<Watcher> {
         while let Ok(signal) = handled.wait() {
             match target.get() {
                 _ if ignored.contains(&(signal as i32)) => {}
+                _ if signal == SIGTSTP => {
+                    terminal::lend();
+                    let _ = nix::sys::signal::raise(SIGSTOP);
+                }
                 Some(step) => {
                     drop(handler.handle(signal, step).inspect_err(|problem| say!("srun: error: {problem:#}")))
                 }
@@ -74,6 +79,8 @@ impl Handler {
         let pass_on = |signal: Signal| Action::Signal { signal: signal as i32, target: SignalTarget::Steps };
         let control = match (signal, self.interrupt) {
             (SIGWINCH, _) => return resize(step),
+            // The shell that had the terminal meanwhile has set it its own way.
+            (SIGCONT, _) => return terminal::take_back().and_then(|()| resize(step)),
             (SIGINT, Interrupt::AskTwice)
                 if self.last_interrupt.replace(Instant::now()).is_none_or(|last| last.elapsed().as_secs() >= 1) =>
             {

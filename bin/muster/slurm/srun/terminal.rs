@@ -24,18 +24,32 @@ pub struct RawMode;
 
 impl RawMode {
     pub fn enter() -> Result<Self> {
-        let mut settings = tcgetattr(stdin())?;
+        let settings = tcgetattr(stdin())?;
         SAVED.lock().into_iter().for_each(|mut saved| *saved = Some(settings.clone()));
-        cfmakeraw(&mut settings);
-        tcsetattr(stdin(), SetArg::TCSADRAIN, &settings)?;
-        Ok(Self)
+        take_back().map(|()| Self)
     }
 }
 
+fn set(change: fn(&mut Termios)) -> nix::Result<()> {
+    let saved = SAVED.lock().ok().and_then(|saved| saved.clone());
+    saved.into_iter().try_for_each(|mut settings| {
+        change(&mut settings);
+        tcsetattr(stdin(), SetArg::TCSADRAIN, &settings)
+    })
+}
+
+/// Puts the terminal as it was, for as long as this process is stopped.
+pub fn lend() {
+    let _ = set(|_| {});
+}
+
+pub fn take_back() -> Result<()> {
+    Ok(set(cfmakeraw)?)
+}
+
 pub fn restore() {
-    if let Some(settings) = SAVED.lock().ok().and_then(|mut saved| saved.take()) {
-        let _ = tcsetattr(stdin(), SetArg::TCSADRAIN, &settings);
-    }
+    lend();
+    SAVED.lock().into_iter().for_each(|mut saved| *saved = None);
 }
 
 impl Drop for RawMode {
