@@ -102,7 +102,7 @@ install_into() {
     cargo build "${cargo_flags[@]}" --profile "$profile" --workspace --bins
     local built=$target/${profile/#dev/debug}
     # `install` replaces a file instead of writing into it, so running daemons are not disturbed.
-    install -D -t "$prefix/bin" "$built"/{muster,musterd,muster-keeper,muster-relay,muster-simulate,sh5util}
+    install -D -t "$prefix/bin" "$built"/{muster,musterd,muster-keeper,muster-mpi,muster-relay,muster-simulate,sh5util}
     install -D -t "$prefix/lib/muster" "$cache/nats-server" ${DUCKDB_LIB_DIR:+"$DUCKDB_LIB_DIR"/*}
     for name in $("$prefix/bin/muster" commands); do
         ln -sfn muster "$prefix/bin/$name"

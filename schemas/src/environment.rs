@@ -53,6 +53,7 @@ pub fn describes_a_job(name: &[u8]) -> bool {
         && (JOB_NAMES.iter().any(|known| name == known.as_bytes())
             || name.windows(HET_GROUP.len()).any(|part| part == HET_GROUP.as_bytes())
             || JOB_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())))
+        || crate::mpi::names_a_server(name)
 }
 
 /// Variables in the order set; setting one again replaces it.

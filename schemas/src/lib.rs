@@ -16,6 +16,7 @@ pub mod ids;
 pub mod job;
 pub mod limits;
 pub mod local;
+pub mod mpi;
 pub mod node;
 pub mod orders;
 pub mod pbs;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     ids::{Digest, Name, StepKey, Token},
     job::{Exit, JobState, Outcome},
+    mpi::Mpi,
     request::{NodeRange, Share},
     text::IndexSet,
     time::{Pauses, Time, TimeLimit},
@@ -122,6 +123,8 @@ pub struct World {
     pub first_node: u32,
     /// Of all those steps.
     pub shares: Vec<Share>,
+    /// Each of them, with how many of the shares are its own.
+    pub steps: Vec<(StepKey, Distribution, usize)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -223,6 +226,10 @@ pub struct StepSpec {
     /// Programs to run before and after each task, inside the site's.
     pub task_prolog: Option<String>,
     pub task_epilog: Option<String>,
+    /// Unset: as the site has it.
+    pub mpi: Option<Mpi>,
+    /// An MPI rank that fails does not end the others.
+    pub outlives_failures: bool,
     /// Filled in by the scheduler.
     pub world: Option<World>,
 }
@@ -299,25 +306,7 @@ impl Step {
     /// The ranks of the tasks on each node.
     pub fn ranks(&self) -> Vec<Vec<u32>> {
         let first = self.spec.world.as_ref().map_or(0, |world| world.first_rank);
-        let turn = match &self.spec.distribution {
-            Distribution::Block => u32::MAX,
-            Distribution::Plane(size) => (*size).max(1),
-            Distribution::Arbitrary(nodes) => {
-                let mut ranks = nodes.iter().zip(first..).into_group_map();
-                return self.shares.iter().map(|share| ranks.remove(&share.node).unwrap_or_default()).collect();
-            }
-        };
-        let total = crate::request::task_count(&self.shares);
-        let mut ranks = vec![Vec::new(); self.shares.len()];
-        let mut next = 0;
-        while next < total {
-            for (share, ranks) in self.shares.iter().zip(&mut ranks) {
-                let dealt = turn.min(share.tasks - ranks.len() as u32);
-                ranks.extend(first + next..first + next + dealt);
-                next += dealt;
-            }
-        }
-        ranks
+        deal_ranks(&self.spec.distribution, &self.shares, first)
     }
 
     pub fn deadline(&self) -> Option<Time> {
@@ -327,4 +316,27 @@ impl Step {
     pub fn cpus_per_task(&self) -> u32 {
         self.spec.request.cpus_per_task.unwrap_or(1)
     }
+}
+
+/// The ranks, from `first` on, of the tasks of each share.
+pub fn deal_ranks(distribution: &Distribution, shares: &[Share], first: u32) -> Vec<Vec<u32>> {
+    let turn = match distribution {
+        Distribution::Block => u32::MAX,
+        Distribution::Plane(size) => (*size).max(1),
+        Distribution::Arbitrary(nodes) => {
+            let mut ranks = nodes.iter().zip(first..).into_group_map();
+            return shares.iter().map(|share| ranks.remove(&share.node).unwrap_or_default()).collect();
+        }
+    };
+    let total = crate::request::task_count(shares);
+    let mut ranks = vec![Vec::new(); shares.len()];
+    let mut next = 0;
+    while next < total {
+        for (share, ranks) in shares.iter().zip(&mut ranks) {
+            let dealt = turn.min(share.tasks - ranks.len() as u32);
+            ranks.extend(first + next..first + next + dealt);
+            next += dealt;
+        }
+    }
+    ranks
 }

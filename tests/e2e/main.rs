@@ -3,12 +3,14 @@
 mod accounts;
 mod administration;
 mod cluster;
+mod events;
 mod harness;
 mod heterogeneous;
 mod hosts;
 mod identity;
 mod jobs;
 mod mistakes;
+mod mpi;
 mod network;
 mod options;
 mod pbs;

@@ -20,7 +20,7 @@ use muster_host::{errands, files, machine, roles};
 use muster_schemas::{
     api::{
         Call, Refusal,
-        node::{Interject, Overhear, ReadOutput, Resize, WriteInput},
+        node::{Interject, Overhear, Post, ReadOutput, Resize, WriteInput},
     },
     codec,
     directory::{ClusterDir, Role},
@@ -103,6 +103,8 @@ struct Steps {
     parts: HashMap<StepKey, Part>,
     /// After the part's owner. One that is listened to outlasts its part for a while.
     echoes: HashMap<StepKey, (Uid, Echo)>,
+    /// Those whose posts are with the keeper.
+    posters: HashMap<u64, Responder>,
     health_turn: Arc<tokio::sync::Mutex<()>>,
     to_keeper: UnboundedSender<ToKeeper>,
     to_profiler: UnboundedSender<ToProfiler>,
@@ -118,6 +120,7 @@ pub async fn start(bus: Bus, dir: ClusterDir, node: Name, keeper: Keeper, wiring
         scripts,
         machine_cpus: crate::binding::by_socket_and_core(machine::cpus()?),
         groups: HashMap::new(),
+        mpi: Default::default(),
     };
     let (mut sink, news) = keeper.frames.split();
     let (to_keeper, queued) = mpsc::unbounded::<ToKeeper>();
@@ -136,6 +139,7 @@ pub async fn start(bus: Bus, dir: ClusterDir, node: Name, keeper: Keeper, wiring
             preparer,
             parts: HashMap::new(),
             echoes: HashMap::new(),
+            posters: HashMap::new(),
             health_turn: Arc::default(),
             to_keeper,
             to_profiler,
@@ -276,6 +280,15 @@ impl StreamHandler<Request> for Steps {
                     ToKeeper::Resize(call.key, call.size)
                 })
             }
+            // The keeper checks the owner, since it alone can tell a part that has gone from one that is to come.
+            Post::VERB => match request.decode() {
+                Ok(Post { key, piece, .. }) => {
+                    let (uid, number) = (request.responder.uid, fastrand::u64(..));
+                    self.posters.insert(number, request.responder);
+                    Some(ToKeeper::Post(key, uid, number, piece))
+                }
+                Err(refusal) => return self.bus.send(request.responder.refuse(refusal)),
+            },
             Overhear::VERB => return self.overhear(request),
             Interject::VERB => {
                 let bus = self.bus.clone();
@@ -335,6 +348,11 @@ impl StreamHandler<FromKeeper> for Steps {
                     self.parts.get_mut(&key).and_then(|part| part.writer.take_if(waiting_for(piece)))
                 {
                     self.bus.send(writer.reply::<WriteInput>(Ok(())));
+                }
+            }
+            FromKeeper::Posted(number, result) => {
+                if let Some(poster) = self.posters.remove(&number) {
+                    self.bus.send(poster.reply::<Post>(result));
                 }
             }
             FromKeeper::Gone(key) => {

@@ -5,6 +5,7 @@ mod actor;
 mod binding;
 mod echo;
 pub mod keeper;
+pub mod mpi;
 mod prepare;
 mod protocol;
 mod scripts;

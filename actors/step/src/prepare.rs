@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
+use itertools::Itertools;
 use muster_host::errands;
 use muster_schemas::{
     codec,
@@ -18,16 +19,18 @@ use muster_schemas::{
     ids::{Digest, Name, StepId, Uid},
     job::{Job, Owner},
     local::Brief,
+    mpi::launcher_variables,
     orders::Launch,
     pbs,
     step::{Context, Stream, Streams},
-    text::{pattern, size::MIB},
+    text::{pattern, repeats, size::MIB},
 };
 
 use nix::unistd;
 
 use crate::{
     binding::{Binder, set_of},
+    mpi::{self, Offers},
     protocol::{Endpoint, PartPlan, TaskPlan},
     scripts::Scripts,
 };
@@ -41,6 +44,7 @@ pub struct Preparer {
     /// The kernel's numbers for the CPUs that the node may use, by socket and core.
     pub machine_cpus: Vec<u32>,
     pub groups: HashMap<(Uid, u32), (Vec<u32>, Instant)>,
+    pub mpi: Offers,
 }
 
 impl Preparer {
@@ -52,7 +56,7 @@ impl Preparer {
             .position(|share| share.node == self.node)
             .context("the step has no share of this node")?;
         let (share, ranks) = (&step.shares[index], step.ranks().swap_remove(index));
-        let (context, variables, owner) = match step.key.step {
+        let (context, mut variables, owner) = match step.key.step {
             site @ (StepId::Prolog | StepId::Epilog) => {
                 let mut variables = Variables::for_site_program(job, &format!("{site}_slurmd"));
                 variables.add_cluster(&launch.cluster, &self.dir);
@@ -65,11 +69,25 @@ impl Preparer {
                 let context: Context = codec::decode(&launch.context).context("cannot read the job's environment")?;
                 let mut variables = Variables::of_job(job, &launch.components.0, &launch.cluster, &self.dir);
                 variables.add_step(job, step, index, &ranks);
+                let inherited = |name: &str| {
+                    let mut entries = context.environment.split(|byte| *byte == 0);
+                    let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+                    value.map(|value| String::from_utf8_lossy(value).into_owned())
+                };
+                launcher_variables(inherited).into_iter().for_each(|(name, value)| variables.set(name, value));
                 if job.spec.pbs.is_some() {
                     pbs::variables(&launch.job.0, &launch.cluster)
                         .into_iter()
                         .for_each(|(name, value)| variables.set(name, value));
                     let hosts = pbs::node_file(&launch.job.0);
+                    if step.key.step == StepId::Batch {
+                        // Open MPI takes this for a launch by `srun`, and will not run a program alone.
+                        variables.0.retain(|(name, _)| name != "SLURM_STEP_ID");
+                    }
+                    // Each `mpirun` takes its slots from this, and must find those of the node file.
+                    let slots = hosts.lines().counts();
+                    let slots = job.shares.iter().map(|share| slots.get(&*share.node).copied().unwrap_or(0) as u64);
+                    variables.set("SLURM_TASKS_PER_NODE", repeats(slots));
                     let name = spooled.push_mut(Scripts::name(&job.spec.owner, Digest::of(hosts.as_bytes())));
                     let path = self
                         .scripts
@@ -86,6 +104,12 @@ impl Preparer {
                 (context, variables, &job.spec.owner)
             }
         };
+        if mpi::needs_own_directory(&self.dir, job, step, index) {
+            let name = spooled.push_mut(format!("mpi-{}-{}", job.id, job.attempt));
+            let path = self.scripts.provide_directory(name, owner).context("cannot make a directory for MPI")?;
+            mpi::DIRECTORY_VARIABLES.into_iter().for_each(|name| variables.set(name, path.display()));
+        }
+        let mpi = self.mpi.make(&self.dir, step, index, &mut variables)?;
         let is_passed_on = |(limit, _): &(u32, u64)| {
             context.limits_are_chosen || launch.propagated.as_ref().is_none_or(|some| some.contains(limit))
         };
@@ -169,6 +193,7 @@ impl Preparer {
             cpus: own_cpus.map(set_of),
             groups: self.groups_of(owner),
             notices,
+            mpi,
             tasks,
         })
     }

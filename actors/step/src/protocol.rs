@@ -2,8 +2,12 @@
 
 use bytes::Bytes;
 use muster_schemas::{
-    api::node::Output,
-    ids::{Incarnation, StepKey},
+    api::{
+        Refusal,
+        node::{Output, Piece},
+    },
+    ids::{Incarnation, StepKey, Uid},
+    job::Exit,
     local::{Brief, Remains, Watch},
     node::Containment,
     orders::Reach,
@@ -33,6 +37,8 @@ pub enum ToKeeper {
     Write(StepKey, u64, Bytes),
     Resize(StepKey, WindowSize),
     Checkpoint(StepKey, Bytes),
+    /// For the part's MPI server, from this user. The answer has the number.
+    Post(StepKey, Uid, u64, Piece),
     Forget(StepKey),
 }
 
@@ -42,11 +48,12 @@ pub enum FromKeeper {
     Hello(Incarnation, Containment),
     Started(Box<Watch>),
     /// A part whose end is journaled, and whose output has not all been read.
-    Draining(StepKey, muster_schemas::ids::Uid),
+    Draining(StepKey, Uid),
     Adopted,
     Ended(StepKey, Remains),
     Output(StepKey, u64, Output),
     Written(StepKey, u64),
+    Posted(u64, Result<(), Refusal>),
     /// The keeper has nothing of this part any more.
     Gone(StepKey),
 }
@@ -74,7 +81,30 @@ pub struct PartPlan {
     /// The programs to run before each task, and after it.
     pub prologs: Vec<String>,
     pub epilogs: Vec<String>,
+    pub mpi: Option<MpiPlan>,
     pub tasks: Vec<TaskPlan>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MpiPlan {
+    pub has_pmi: bool,
+    /// The variables that name the PMIx server, up to its port. None: there is no PMIx.
+    pub pmix_addresses: Vec<String>,
+    /// For the server to read.
+    pub charter: Bytes,
+}
+
+/// From the keeper to a part's MPI server.
+#[derive(Serialize, Deserialize)]
+pub enum ToMpi {
+    /// The first, with the descriptors that it has inherited: each rank's for PMI, and the one for PMIx.
+    Begin {
+        charter: Bytes,
+        sockets: Vec<(u32, i32)>,
+        listener: Option<i32>,
+    },
+    Piece(Piece),
+    Exited(u32, Exit),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -82,6 +82,7 @@ fn run_command(words: &[OsString], options: &Options, Awaited { cluster, job, co
     }
     let variables = Variables::of_job(&job.0, &components.0, cluster, &locate::cluster()).0;
     command.envs(variables.iter().map(|(name, value)| (&**name, value))).envs(options.for_steps.iter().cloned());
+    command.envs(muster_schemas::mpi::launcher_variables(|name| std::env::var(name).ok()));
     // The terminal sends its own signals to the command too, and it is the command's to decide.
     let held: SigSet =
         [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGTERM, Signal::SIGTTOU].into_iter().collect();

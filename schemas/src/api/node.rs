@@ -18,6 +18,7 @@ calls! {
     Resize: "resize" -> ();
     Overhear: "overhear" -> (u64, Output);
     Interject: "interject" -> ();
+    Post: "post" -> ();
     |call| Service::Steps(call.node.clone())
 }
 
@@ -140,5 +141,24 @@ pub struct Interject {
     pub token: Token,
     /// Unset: every task that reads from the client.
     pub rank: Option<u32>,
+    pub bytes: Bytes,
+}
+
+/// From the MPI server of one of a step's parts to that of another. Answered when the keeper has it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Post {
+    pub node: Name,
+    pub key: StepKey,
+    pub piece: Piece,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Piece {
+    /// The sender's place among the parts.
+    pub from: u32,
+    /// Counts from 0 for each sender. A piece that is sent twice is read once.
+    pub number: u64,
+    /// It completes a letter.
+    pub is_last: bool,
     pub bytes: Bytes,
 }

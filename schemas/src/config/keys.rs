@@ -193,7 +193,11 @@ static KEYS: &[Key] = &[
     number!("MaxJobCount", max_job_count, 1..=u32::MAX, ""),
     number!("MaxStepCount", max_step_count, 1..=u32::MAX, ""),
     number!("MinJobAge", min_job_age_seconds, 0..=u32::MAX, " sec"),
-    fixed("MpiDefault", &["none"]),
+    setting(
+        "MpiDefault",
+        |settings, text| text.parse().map(|mpi| settings.client.mpi = mpi),
+        |settings| Some(settings.client.mpi.name().into()),
+    ),
     fixed("ProctrackType", &["proctrack/cgroup", "proctrack/linuxproc", "proctrack/pgid"]),
     setting(
         "ProfileHDF5Default",

@@ -210,6 +210,7 @@ pub struct ClientDefaults {
     pub epilog: Option<String>,
     pub kill_on_bad_exit: bool,
     pub straggler_seconds: u32,
+    pub mpi: crate::mpi::Mpi,
 }
 
 /// How a job asks for memory, in megabytes.

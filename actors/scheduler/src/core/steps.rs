@@ -35,6 +35,7 @@ impl Core {
             if !is_sound(&spec.request) || spec.command.is_empty() {
                 return Err(Refusal::Malformed("it has no command, or a count that is zero or too large".into()));
             }
+            spec.mpi.get_or_insert(self.state.config.settings.client.mpi);
             spec.streams.append = spec.streams.append.or(self.state.config.settings.append_output.then_some(true));
         }
         Ok(())
@@ -57,12 +58,21 @@ impl Core {
             let placed = self.place_steps(uid, call)?;
             let all: Vec<Share> =
                 placed.iter().filter(|_| placed.len() > 1).flat_map(|(_, _, shares)| shares.clone()).collect();
+            let steps =
+                placed.iter().map(|(key, spec, shares)| (*key, spec.distribution.clone(), shares.len())).collect_vec();
             let (mut first_rank, mut first_node) = (0, 0);
             for (place, (key, mut spec, shares)) in placed.into_iter().enumerate() {
                 let context =
                     self.store(&call.contexts.get(place).or(call.contexts.last()).cloned().unwrap_or_default());
-                (spec.context, spec.world) =
-                    (context, (!all.is_empty()).then(|| World { first_rank, first_node, shares: all.clone() }));
+                (spec.context, spec.world) = (
+                    context,
+                    (!all.is_empty()).then(|| World {
+                        first_rank,
+                        first_node,
+                        shares: all.clone(),
+                        steps: steps.clone(),
+                    }),
+                );
                 (first_rank, first_node) =
                     (first_rank + request::task_count(&shares), first_node + shares.len() as u32);
                 self.record(Change::StepStarted { key, token: call.token, spec: spec.into(), shares });

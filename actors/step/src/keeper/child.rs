@@ -7,8 +7,8 @@ use std::{
     fs::File,
     io::{self, Read, Write},
     os::{
-        fd::{AsRawFd, OwnedFd, RawFd},
-        unix::{ffi::OsStrExt, fs::OpenOptionsExt, net::UnixDatagram},
+        fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd},
+        unix::{ffi::OsStrExt, fs::OpenOptionsExt, net::UnixDatagram, process::CommandExt},
     },
     path::{Path, PathBuf},
     time::Duration,
@@ -27,8 +27,11 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{prolog, shepherd};
-use crate::protocol::{Endpoint, PartPlan, TaskPlan};
+use super::{mpi::Access, prolog, shepherd};
+use crate::{
+    mpi,
+    protocol::{Endpoint, PartPlan, TaskPlan},
+};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const COMPLAINT_BYTES: usize = 8192;
@@ -100,6 +103,7 @@ pub struct Start<'a> {
     /// The files by which it joins its cgroups. Unset: it gets a shepherd.
     pub doors: Option<Vec<PathBuf>>,
     pub ends: [Option<OwnedFd>; 3],
+    pub mpi: Access,
     pub gate: Option<&'a Gate>,
     pub is_first: bool,
     /// It is not the task but its epilog, and has only so long.
@@ -113,6 +117,8 @@ pub struct Forker {
     null: File,
     /// What the keeper had before it raised its own.
     file_limit: u64,
+    /// Found at the start, since an upgrade leaves this process without a path of its own.
+    mpi_server: PathBuf,
 }
 
 impl Forker {
@@ -126,7 +132,13 @@ impl Forker {
         complaints.set_nonblocking(true)?;
         complain.set_nonblocking(true)?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
-        Ok(Self { complaints, complain, null, file_limit: muster_host::roles::raise_file_limit()? })
+        Ok(Self {
+            complaints,
+            complain,
+            null,
+            file_limit: muster_host::roles::raise_file_limit()?,
+            mpi_server: muster_host::roles::sibling(mpi::PROGRAM)?,
+        })
     }
 
     pub fn next_complaint(&self) -> Option<Complaint> {
@@ -142,6 +154,35 @@ impl Forker {
             child.complain(format!("{problem:#}"));
             // Slurm's exit code for a program that cannot be run is the error's number.
             problem.downcast_ref::<ExecError>().map_or(1, |error| error.cause as i32)
+        })
+    }
+
+    /// Starts an MPI server, with `kept` left open for it.
+    pub fn serve_mpi(
+        &self,
+        identity: &Identity,
+        link: BorrowedFd,
+        errors: BorrowedFd,
+        kept: Vec<RawFd>,
+    ) -> Result<i32> {
+        fork(|| {
+            let become_server = || -> Result<Infallible> {
+                [link, errors, errors].iter().enumerate().try_for_each(|(stream, end)| redirect(end, stream))?;
+                kept.iter().try_for_each(|fd| bequeath(*fd))?;
+                close_all_but(kept);
+                unistd::setsid()?;
+                SigSet::empty().thread_set_mask()?;
+                identity.assume()?;
+                // The rest of the daemon's variables are not the user's to read.
+                let is_for_libpmix =
+                    |name: &OsStr| name == "LD_LIBRARY_PATH" || name.as_bytes().starts_with(b"PMIX_MCA_");
+                let variables = std::env::vars_os().filter(|(name, _)| is_for_libpmix(name));
+                Err(std::process::Command::new(&self.mpi_server).arg("serve").env_clear().envs(variables).exec().into())
+            };
+            let Err(problem) = become_server();
+            let text = format!("cannot run {}: {problem:#}", self.mpi_server.display());
+            let _ = io::stderr().write_all(notice_line("error", &text).as_bytes());
+            1
         })
     }
 
@@ -192,6 +233,12 @@ fn redirect(from: &impl AsRawFd, stream: usize) -> Result<()> {
     Ok(())
 }
 
+/// Keeps a descriptor open through `exec`.
+fn bequeath(fd: RawFd) -> nix::Result<()> {
+    // SAFETY: the request takes a plain number.
+    Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, 0) }).map(drop)
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("execve(): {program}: {}", cause.desc())]
 struct ExecError {
@@ -234,7 +281,8 @@ impl Child<'_> {
             end.as_ref().map_or_else(|| redirect(&self.forker.null, stream), |end| redirect(end, stream))?;
         }
         let gate = start.gate.map(|gate| if start.is_first { &gate.bar } else { &gate.passage }.as_raw_fd());
-        close_all_but(gate.into_iter().chain([self.forker.complain.as_raw_fd()]).collect());
+        let pmi = start.mpi.socket.as_ref().map(AsRawFd::as_raw_fd);
+        close_all_but(gate.into_iter().chain(pmi).chain([self.forker.complain.as_raw_fd()]).collect());
         if task.terminal.is_some() {
             // SAFETY: the request takes a plain number.
             Errno::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) }).context("cannot take the terminal")?;
@@ -256,6 +304,10 @@ impl Child<'_> {
             File::from(gate.passage.try_clone()?).read_to_end(&mut Vec::new())?;
         }
         self.open_files(task)?;
+        if let Some(socket) = pmi {
+            redirect(&socket, mpi::PMI_FD as usize)?;
+            bequeath(mpi::PMI_FD)?;
+        }
         if !task.greeting.is_empty() {
             io::stderr().write_all(task.greeting.replace("[PID]", &format!("[{}]", unistd::getpid())).as_bytes())?;
         }
@@ -265,8 +317,9 @@ impl Child<'_> {
         }
         [(libc::RLIMIT_NOFILE, self.forker.file_limit)].iter().chain(&plan.limits).for_each(set_soft_limit);
         let own_pid = start.epilog_patience.map_or(format!("SLURM_TASK_PID={}\0", unistd::getpid()), |_| String::new());
-        let entries = [&plan.environment[..], &task.environment[..], own_pid.as_bytes()]
-            .map(|all| all.split_inclusive(|byte| *byte == 0));
+        let entries =
+            [&plan.environment[..], &task.environment[..], start.mpi.environment.as_bytes(), own_pid.as_bytes()]
+                .map(|all| all.split_inclusive(|byte| *byte == 0));
         let mut environment = entries
             .into_iter()
             .flatten()

@@ -5,6 +5,7 @@
 //! child, as that user.
 
 mod child;
+mod mpi;
 mod part;
 mod prolog;
 mod shepherd;
@@ -21,10 +22,12 @@ use std::{
 };
 
 use anyhow::Result;
+pub(crate) use child::notice_line;
 use mio::{Events, Interest, Poll, Registry, Token, unix::SourceFd};
 use muster_bus::frames::Frames;
 use muster_host::{cgroups::Cgroups, files, processes::OwnIo, roles};
 use muster_schemas::{
+    api::Refusal,
     directory::{ClusterDir, Role},
     ids::{Digest, Incarnation, Name, StepKey},
     node::Containment,
@@ -63,6 +66,17 @@ impl Tools {
     fn watch(&self, source: &impl AsFd, interest: Interest) -> std::io::Result<()> {
         let fd = source.as_fd().as_raw_fd();
         self.registry.register(&mut SourceFd(&fd), Token(fd as usize), interest)
+    }
+
+    fn watch_for(&mut self, key: StepKey, source: &impl AsFd, interest: Interest) -> std::io::Result<()> {
+        self.watch(source, interest).map(|()| _ = self.pipes.insert(source.as_fd().as_raw_fd(), key))
+    }
+
+    fn unwatch(&mut self, source: &impl AsFd) {
+        let fd = source.as_fd().as_raw_fd();
+        // A child that has not got as far as closing its copy would keep the registration alive.
+        let _ = self.registry.deregister(&mut SourceFd(&fd));
+        self.pipes.remove(&fd);
     }
 }
 
@@ -134,7 +148,7 @@ pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
                     keeper.reap();
                 }
                 fd => match keeper.tools.pipes.get(&fd) {
-                    Some(key) => keeper.with_part(*key, |part, _| part.stdio.note_ready(fd)),
+                    Some(key) => keeper.with_part(*key, |part, tools| part.note_ready(fd, tools)),
                     None if event.is_readable() => keeper.hear(),
                     None => {}
                 },
@@ -199,6 +213,14 @@ impl Keeper {
             }
             ToKeeper::Resize(key, size) => self.with_part(key, |part, _| part.stdio.resize(size)),
             ToKeeper::Checkpoint(key, bytes) => self.with_part(key, |part, _| part.checkpoint(bytes)),
+            ToKeeper::Post(key, uid, number, piece) => {
+                let mut result =
+                    Err(if self.finished.contains(&key) { Refusal::AlreadyEnded } else { Refusal::UnknownStep });
+                if self.parts.contains_key(&key) {
+                    self.with_part(key, |part, tools| result = part.post(uid, piece, tools));
+                }
+                self.tools.tell(&FromKeeper::Posted(number, result));
+            }
             ToKeeper::Forget(key) => self.with_part(key, Part::journaled),
         }
     }

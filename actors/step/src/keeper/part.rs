@@ -1,13 +1,17 @@
 //! One step's tasks on this node, from their launch until nobody needs to know of them.
 
-use std::time::{Duration, Instant};
+use std::{
+    os::fd::RawFd,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use bytes::Bytes;
 use muster_host::cgroups::{Demands, StepGroups};
 use muster_schemas::{
+    api::{Refusal, node::Piece},
     errand,
-    ids::StepKey,
+    ids::{StepKey, Uid},
     job::Exit,
     local::{Brief, Remains, Watch},
     orders::Reach,
@@ -22,6 +26,7 @@ use nix::{
 use super::{
     Tools,
     child::{Complaint, Gate, Identity, Start, notice_line},
+    mpi::Rendezvous,
     stdio::Stdio,
     task::{Reaped, Task},
 };
@@ -51,6 +56,7 @@ pub struct Part {
     tasks: Vec<Task>,
     groups: Option<StepGroups>,
     pub stdio: Stdio,
+    mpi: Option<Box<Rendezvous>>,
     /// For a batch step: the file for Muster's messages, and as whom to open it.
     notice_file: Option<(Identity, String)>,
     /// Kept only if its tasks have epilogs.
@@ -78,6 +84,7 @@ impl Part {
             tasks: Vec::new(),
             groups: None,
             stdio: Stdio::new(key),
+            mpi: None,
             notice_file: None,
             plan: None,
             is_frozen: false,
@@ -116,17 +123,20 @@ impl Part {
             tasks: plan.tasks.len(),
         };
         self.groups = tools.cgroups.as_mut().map(|cgroups| cgroups.take(&demands)).transpose()?;
+        self.mpi = plan.mpi.as_ref().map(|offer| Rendezvous::open(plan, offer, tools).map(Box::new)).transpose()?;
         let gate = Gate::if_needed(plan)?;
         for (place, task) in plan.tasks.iter().enumerate() {
             let groups = tools.cgroups.as_ref().zip(self.groups.as_ref());
             let doors = groups.map(|(cgroups, groups)| cgroups.doors(groups, place));
             let cgroup = groups.map(|(cgroups, groups)| cgroups.task_group(groups, place));
             let ends = self.stdio.connect(task, &plan.brief.owner, tools)?;
+            let mpi = self.mpi.as_mut().map(|mpi| mpi.admit(task.rank, tools)).transpose()?.unwrap_or_default();
             let pid = tools.forker.start(Start {
                 plan,
                 task,
                 doors,
                 ends,
+                mpi,
                 gate: gate.as_ref(),
                 is_first: place == 0,
                 epilog_patience: None,
@@ -158,6 +168,22 @@ impl Part {
         if let Phase::Ended(remains) = &self.phase {
             tools.tell(&FromKeeper::Ended(self.key, remains.clone()));
         }
+    }
+
+    pub fn note_ready(&mut self, fd: RawFd, tools: &mut Tools) {
+        self.stdio.note_ready(fd);
+        if let Some(Err(problem)) = self.mpi.as_mut().map(|mpi| mpi.note_ready(fd, &mut self.stdio, tools)) {
+            self.fail(format!("{problem:#}"));
+        }
+    }
+
+    pub fn post(&mut self, uid: Uid, piece: Piece, tools: &mut Tools) -> Result<(), Refusal> {
+        if self.brief.as_ref().is_some_and(|brief| brief.owner.uid != uid) {
+            return Err(Refusal::Denied);
+        }
+        let mpi = self.mpi.as_mut().filter(|_| matches!(self.phase, Phase::Running)).ok_or(Refusal::AlreadyEnded)?;
+        mpi.start(&mut self.stdio, tools).map_err(|problem| Refusal::Failed(format!("{problem:#}")))?;
+        mpi.deliver(piece)
     }
 
     pub fn checkpoint(&mut self, bytes: Bytes) {
@@ -235,10 +261,13 @@ impl Part {
             // An epilog leads a group, and must leave nothing behind.
             let _ = killpg(Pid::from_raw(reaped.pid), Signal::SIGKILL);
         }
+        self.mpi.iter_mut().for_each(|mpi| mpi.note_exit(reaped.pid, tools));
         let Some(task) = self.tasks.iter_mut().find(|task| task.session == reaped.kin) else { return };
         if let Some(exit) = task.note_exit(reaped, self.over_memory) {
             let rank = task.probe.rank;
             self.stdio.note_exit(rank, exit, tools);
+            // Once the step is being ended, its tasks have their grace however the others exit.
+            self.mpi.iter_mut().filter(|_| !self.is_stopping).for_each(|mpi| mpi.note_task_exit(rank, exit));
             self.run_epilogs(rank, reaped.pid, tools);
         }
     }
@@ -266,6 +295,7 @@ impl Part {
             task,
             doors: Some(Vec::new()),
             ends: Default::default(),
+            mpi: Default::default(),
             gate: None,
             is_first: true,
             epilog_patience: Some(EPILOG_PATIENCE),
@@ -304,8 +334,9 @@ impl Part {
             self.report_memory_kills(tools);
             std::mem::take(&mut self.late_warnings).into_iter().for_each(|text| self.warn(text, tools));
         }
+        let has_server = self.mpi.as_mut().is_some_and(|mpi| mpi.advance(matches!(self.phase, Phase::Running), tools));
         if let Phase::Clearing(pause) = self.phase {
-            if self.signal(SIGKILL, Reach::All) || !self.scribes.is_empty() {
+            if self.signal(SIGKILL, Reach::All) || has_server || !self.scribes.is_empty() {
                 self.phase = Phase::Clearing((pause * 2).min(Duration::from_secs(1)));
                 self.set_timer(tools, Some(pause));
             } else {

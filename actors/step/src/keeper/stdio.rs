@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use mio::{Interest, unix::SourceFd};
+use mio::Interest;
 use muster_schemas::{
     api::node::{Output, OutputChunk},
     ids::StepKey,
@@ -75,12 +75,6 @@ fn enlarge(pipe: &File) {
     let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIECE_BYTES as i32));
 }
 
-fn unwatch(file: &File, tools: &mut Tools) {
-    // A child that has not got as far as closing its copy would keep the registration alive.
-    let _ = tools.registry.deregister(&mut SourceFd(&file.as_raw_fd()));
-    tools.pipes.remove(&file.as_raw_fd());
-}
-
 impl Stdio {
     pub fn new(key: StepKey) -> Self {
         Self {
@@ -105,27 +99,32 @@ impl Stdio {
         if let Some(size) = task.terminal {
             let terminal = nix::pty::openpty(&winsize(size), None).context("cannot open a terminal")?;
             fcntl(&terminal.master, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-            self.keep(terminal.master.try_clone()?, 0, task, tools)?;
-            self.keep(terminal.master, 1, task, tools)?;
+            self.keep(terminal.master.try_clone()?, 0, task.rank, true, tools)?;
+            self.keep(terminal.master, 1, task.rank, true, tools)?;
             return Ok([give(terminal.slave.try_clone()?)?, Some(terminal.slave.try_clone()?), Some(terminal.slave)]);
         }
         let mut ends = [None, None, None];
         for stream in (0..3).filter(|stream| task.streams[*stream] == Endpoint::Client) {
             let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC).context("cannot make a pipe")?;
             let (ours, theirs) = if stream == 0 { (writer, reader) } else { (reader, writer) };
-            self.keep(ours, stream, task, tools)?;
+            self.keep(ours, stream, task.rank, false, tools)?;
             ends[stream] = give(theirs)?;
         }
         Ok(ends)
     }
 
-    fn keep(&mut self, end: OwnedFd, stream: usize, task: &TaskPlan, tools: &mut Tools) -> io::Result<()> {
+    /// A pipe by which another process adds to a task's standard error.
+    pub fn add_errors(&mut self, rank: u32, tools: &mut Tools) -> io::Result<OwnedFd> {
+        let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        self.keep(reader, 2, rank, false, tools).map(|()| writer)
+    }
+
+    fn keep(&mut self, end: OwnedFd, stream: usize, rank: u32, is_terminal: bool, tools: &mut Tools) -> io::Result<()> {
         fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        tools.watch(&end, if stream == 0 { Interest::WRITABLE } else { Interest::READABLE })?;
-        tools.pipes.insert(end.as_raw_fd(), self.key);
-        let (file, rank) = (end.into(), task.rank);
+        tools.watch_for(self.key, &end, if stream == 0 { Interest::WRITABLE } else { Interest::READABLE })?;
+        let file = end.into();
         match stream {
-            0 => self.sinks.push(Sink { file, rank, is_terminal: task.terminal.is_some(), enlarged: false, taken: 0 }),
+            0 => self.sinks.push(Sink { file, rank, is_terminal, enlarged: false, taken: 0 }),
             _ => self.sources.push(Source { file, rank, is_error: stream == 2, ready: false, enlarged: false }),
         }
         Ok(())
@@ -146,7 +145,7 @@ impl Stdio {
     pub fn note_exit(&mut self, rank: u32, exit: Exit, tools: &mut Tools) {
         self.news.exits.push((rank, exit));
         self.sources.iter_mut().filter(|source| source.rank == rank).for_each(|source| source.ready = true);
-        self.sinks.extract_if(.., |sink| sink.rank == rank).for_each(|sink| unwatch(&sink.file, tools));
+        self.sinks.extract_if(.., |sink| sink.rank == rank).for_each(|sink| tools.unwatch(&sink.file));
     }
 
     pub fn resize(&self, size: WindowSize) {
@@ -190,7 +189,7 @@ impl Stdio {
     pub fn abandon(&mut self, tools: &mut Tools) {
         self.is_read = true;
         let files = self.sources.drain(..).map(|source| source.file).chain(self.sinks.drain(..).map(|sink| sink.file));
-        files.for_each(|file| unwatch(&file, tools));
+        files.for_each(|file| tools.unwatch(&file));
     }
 
     pub fn pump(&mut self, has_ended: bool, tools: &mut Tools) {
@@ -205,7 +204,7 @@ impl Stdio {
 
     fn pump_input(&mut self, tools: &mut Tools) {
         let Some(input) = &self.input else { return };
-        self.sinks.extract_if(.., |sink| !sink.feed(input)).for_each(|sink| unwatch(&sink.file, tools));
+        self.sinks.extract_if(.., |sink| !sink.feed(input)).for_each(|sink| tools.unwatch(&sink.file));
         if self.sinks.iter().all(|sink| sink.taken == input.len()) {
             self.sinks.iter_mut().for_each(|sink| sink.taken = 0);
             self.input = None;
@@ -217,7 +216,7 @@ impl Stdio {
     fn pump_output(&mut self, has_ended: bool, tools: &mut Tools) {
         let mut room = PIECE_BYTES;
         let finished = self.sources.extract_if(.., |source| !source.drain(&mut room, has_ended, &mut self.news.chunks));
-        finished.for_each(|source| unwatch(&source.file, tools));
+        finished.for_each(|source| tools.unwatch(&source.file));
         let mut output = Output { chunks: std::mem::take(&mut self.news.chunks), ..Output::default() };
         // The rest of the news follows all that the tasks had written by then.
         if room > 0 {

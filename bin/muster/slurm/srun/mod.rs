@@ -4,6 +4,7 @@ mod exits;
 pub(super) mod follow;
 pub(super) mod input;
 mod interrupts;
+pub(super) mod mpi;
 pub(super) mod output;
 pub(super) mod terminal;
 
@@ -31,7 +32,9 @@ use muster_schemas::{
     environment::{HET_GROUP, describes_a_job},
     ids::JobId,
     job::Exit,
-    limits, request,
+    limits,
+    mpi::Mpi,
+    request,
     step::{Step, StepRequest, StepSpec, Stream, Streams},
     text::{digits, pattern},
 };
@@ -90,6 +93,10 @@ fn read_components(arguments: Vec<OsString>) -> Result<Vec<Component>> {
     for (place, (given, _)) in written.iter().enumerate() {
         // One without a command of its own runs the next one's.
         let command = written[place..].iter().map(|(_, command)| command).find(|command| !command.is_empty());
+        if command.is_none() && given.has("mpi") {
+            // `--mpi=list` needs none.
+            SRUN.apply_all(&mut Options::default(), given)?;
+        }
         let command = command.ok_or_else(|| verbatim(1, "srun: fatal: No command given to execute."))?;
         directives::check_typography(&command[0].to_string_lossy())?;
         let (before, next) = components
@@ -157,6 +164,8 @@ fn step_spec(Component { options, command, .. }: &Component, submit_line: &str) 
         profiling: options.profiling.clone(),
         submit_line: submit_line.into(),
         client: format!("{}:{}", muster_host::machine::host_name(), std::process::id()),
+        mpi: if options.is_launcher { Some(Mpi::None) } else { options.mpi },
+        outlives_failures: options.kill_on_bad_exit == Some(false),
         task_prolog: options.task_prolog.clone(),
         task_epilog: options.task_epilog.clone(),
         ..StepSpec::default()

@@ -71,6 +71,9 @@ pub struct Options {
     pub memory: Option<Memory>,
     pub exact: bool,
     pub overlap: bool,
+    /// The step starts the daemons of an `mpirun`.
+    pub is_launcher: bool,
+    pub mpi: Option<muster_schemas::mpi::Mpi>,
     pub pack: bool,
     pub multi_prog: bool,
     pub keeps_job_variables: bool,

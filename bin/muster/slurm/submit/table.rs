@@ -149,7 +149,7 @@ const TABLE: &[Opt<Options>] = &[
     value("export-file", "file", "pass on the NUL-separated variables in this file").only(BATCH)
         .does(|o, v| o.export.add_file(v)),
     flag("external-launcher", "see all of the job's resources, and use none up").only(RUN)
-        .does(|o, _| { o.resources.overcommit = true; put(&mut o.overlap, true) }),
+        .does(|o, _| { (o.resources.overcommit, o.is_launcher) = (true, true); put(&mut o.overlap, true) }),
     value("extra", "text", "an arbitrary string")
         .does(|o, v| put(&mut o.extra, v)),
     value("B,extra-node-info", "S[:C[:T]]", "sockets, cores and threads that nodes must have")
@@ -198,8 +198,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.memory, Memory::PerCpu(size::parse_megabytes(v)?))),
     value("mincpus", "n", "at least this many CPUs on each node")
         .does(|o, v| put(&mut o.resources.shape.cpus, count(v)?)),
-    value("mpi", "type", "only none").only(RUN).from(&["*_MPI_TYPE"])
-        .does(|_, v| only(v, "none")),
+    value("mpi", "type", "how tasks find each other: auto, none, pmi2 or pmix; list shows them").only(RUN).from(&["*_MPI_TYPE"])
+        .does(|o, v| put(&mut o.mpi, crate::slurm::srun::mpi::parse(v)?)),
     value("msg-timeout", "seconds", "a hint, with no effect").only(RUN)
         .does(hint),
     flag("multi-prog", "the executable is a file that gives each rank's program").only(RUN)
