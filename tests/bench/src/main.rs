@@ -1,6 +1,7 @@
 //! Times whichever Slurm commands are on `PATH`, so it measures real Slurm too. A workload reports a
 //! figure only after checking that its jobs ran exactly once and that accounting agrees.
 
+mod clients;
 mod costs;
 mod policy;
 mod preemption;
@@ -39,7 +40,7 @@ pub type Workload = (&'static str, fn(&mut Rig) -> Result<Figures>);
 
 fn main() -> Result<()> {
     let Arguments { workloads, scale, against } = Arguments::parse();
-    let all = || workloads::ALL.iter().chain(costs::ALL).chain(policy::ALL).chain(preemption::ALL);
+    let all = || workloads::ALL.iter().chain(clients::ALL).chain(costs::ALL).chain(policy::ALL).chain(preemption::ALL);
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(
             "no workload is called {unknown}; there are {:?}",

@@ -105,6 +105,10 @@ fn throughput(rig: &Rig, count: usize, submit: &str, expected: impl Fn(String) -
 }
 
 fn jobs(rig: &mut Rig) -> Result<Figures> {
+    many_jobs(rig)
+}
+
+pub fn many_jobs(rig: &Rig) -> Result<Figures> {
     let count = rig.size(600);
     throughput(rig, count, &repeat(count, SUBMITTERS, &format!("{SBATCH} --wrap 'echo $SLURM_JOB_ID >>ran'")), |ids| {
         ids
