@@ -28,7 +28,7 @@ pub struct Wishes {
     /// Memory of each such node [default: 16000]
     #[arg(long, value_name = "MB", value_parser = muster_schemas::text::size::parse_megabytes)]
     mem: Option<u64>,
-    /// GPUs of each such node; only 0 is supported
+    /// GPUs of each such node: the first that NVML shows, or placeholders without it [default: 0]
     #[arg(long, value_name = "G")]
     gpus: Option<u32>,
     /// Set a slurm.conf key (an empty value removes it), or a whole NodeName= or PartitionName= line
@@ -44,11 +44,11 @@ impl Wishes {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.has_shape() && self.gpus.is_none() && self.set.is_empty()
+        !self.has_shape() && self.set.is_empty()
     }
 
     fn has_shape(&self) -> bool {
-        self.nodes.is_some() || self.cpus.is_some() || self.mem.is_some()
+        self.nodes.is_some() || self.cpus.is_some() || self.mem.is_some() || self.gpus.is_some()
     }
 
     fn template(&self) -> Result<String> {
@@ -58,10 +58,15 @@ impl Wishes {
             let name = Some(machine::host_name()).filter(|name| is_valid_name(name)).unwrap_or("n1".into());
             (name, machine::cpus()?.len() as u64, machine::memory_mb()?.0)
         };
+        let gpus = self
+            .gpus
+            .filter(|gpus| *gpus > 0)
+            .map(|gpus| format!(" Gres=gpu:{gpus}\nGresTypes=gpu\nAccountingStorageTRES=gres/gpu"));
         Ok(format!(
             "# After an edit, run `muster up` or `scontrol reconfigure`.\nClusterName=muster\nPriorityType=priority/muster\nScronParameters=enable\nDefMemPerCPU={}\n\
-             NodeName={names} NodeAddr=localhost CPUs={cpus} RealMemory={memory}\nPartitionName=main Nodes=ALL Default=YES\n",
-            (memory / cpus).max(1)
+             NodeName={names} NodeAddr=localhost CPUs={cpus} RealMemory={memory}{}\nPartitionName=main Nodes=ALL Default=YES\n",
+            (memory / cpus).max(1),
+            gpus.unwrap_or_default()
         ))
     }
 
@@ -122,7 +127,6 @@ pub struct Revision {
 
 /// Checks everything, and writes nothing.
 pub fn revise(dir: &ClusterDir, wishes: &Wishes) -> Result<Revision> {
-    ensure!(wishes.gpus.unwrap_or(0) == 0, "--gpus is not supported: Muster does not schedule GPUs yet");
     if !dir.config().exists() {
         let text = wishes.edited(wishes.template()?)?;
         return Ok(Revision { before: None, config: parse(dir, &text)?, after: Some(text) });

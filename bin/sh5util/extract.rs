@@ -49,7 +49,9 @@ impl Selection<'_> {
                 let group = nodes.group(&node)?;
                 let (parent, names) = match self.series {
                     _ if !group.link_exists(series) => continue,
-                    Series::Task => group.group(series).and_then(|tasks| Ok((tasks.clone(), tasks.member_names()?)))?,
+                    Series::Task | Series::Gpu => {
+                        group.group(series).and_then(|tasks| Ok((tasks.clone(), tasks.member_names()?)))?
+                    }
                     _ => (group, vec![series.into()]),
                 };
                 for table in names.into_iter().filter(|table| self.task.is_none_or(|task| task.to_string() == *table)) {

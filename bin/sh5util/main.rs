@@ -87,7 +87,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.profile_dir, PathBuf::from(v))),
     flag("S,savefiles", "keep the nodes' files after merging")
         .does(|o, _| put(&mut o.keep_files, true)),
-    value("s,series", "series", "Tasks, Task_N, Energy, Network or Filesystem")
+    value("s,series", "series", "Tasks, Task_N, GPUs, Energy, Network or Filesystem")
         .does(|o, v| put(&mut o.series, series(v)?)),
     value("u,user", "user", "whose job it is (default: as accounting has it)")
         .does(|o, v| put(&mut o.user, muster::users::name_of(muster::users::find(v)?))),

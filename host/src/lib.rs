@@ -4,6 +4,8 @@ pub mod cgroups;
 pub mod config;
 pub mod errands;
 pub mod files;
+pub mod gpus;
 pub mod machine;
 pub mod processes;
 pub mod roles;
+pub mod topology;

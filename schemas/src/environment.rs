@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use crate::{
     directory::{self, ClusterDir},
+    gres::Asked,
     ids::{StepId, sluid},
     job::{Exit, Job},
     request::{self, Share},
@@ -18,7 +19,8 @@ use crate::{
 pub const HET_GROUP: &str = "_HET_GROUP_";
 
 /// Variables that describe one job. A job submitted from inside another must not inherit them.
-const JOB_PREFIXES: [&str; 7] = [
+const JOB_PREFIXES: [&str; 8] = [
+    "SLURM_GPU",
     "SLURM_CPU_BIND_",
     "SLURM_MEM_BIND_",
     "SLURM_JOB_",
@@ -27,7 +29,10 @@ const JOB_PREFIXES: [&str; 7] = [
     "SLURM_NTASKS",
     "SLURM_STEP",
 ];
-const JOB_NAMES: [&str; 18] = [
+const JOB_NAMES: [&str; 21] = [
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_SHARDS_ON_NODE",
+    "SLURM_TRES_BIND",
     "SLURM_THREADS_PER_CORE",
     "SLURM_HET_SIZE",
     "SLURM_JOBID",
@@ -81,9 +86,12 @@ impl Variables {
         self.set("SLURM_NPROCS", tasks);
     }
 
-    fn set_cpus_per_task(&mut self, cpus: u64) {
-        self.set("SLURM_CPUS_PER_TASK", cpus);
-        self.set("SLURM_TRES_PER_TASK", format_args!("cpu={cpus}"));
+    /// Those that repeat what a job or step has asked for.
+    fn set_wishes(&mut self, cpus_per_task: Option<u64>, gres: Option<&Asked>) {
+        self.set_some("SLURM_CPUS_PER_TASK", cpus_per_task);
+        let per_task = gres.unwrap_or(&Asked::default()).per_task_text(cpus_per_task);
+        self.set_some("SLURM_TRES_PER_TASK", Some(per_task).filter(|text| !text.is_empty()));
+        gres.into_iter().flat_map(Asked::variables).for_each(|(name, value)| self.set(name, value));
     }
 
     /// What `salloc` gives its command. Batch scripts and steps get more.
@@ -201,11 +209,10 @@ impl Variables {
             all.set_some("SLURM_NTASKS_PER_NODE", chunk.copies_per_node);
             all.set_some("SLURM_NTASKS_PER_SOCKET", Some(chunk.shape.copies_per_socket).filter(|most| *most > 0));
             all.set_some("SLURM_NTASKS_PER_CORE", Some(chunk.shape.copies_per_core).filter(|most| *most > 0));
-            if spec.cpus_per_task_given {
-                all.set_cpus_per_task(chunk.cpus_per_copy());
-            }
+            all.set_wishes(spec.cpus_per_task_given.then(|| chunk.cpus_per_copy()), spec.gres.as_deref());
             match (chunk.per_node.memory_mb, chunk.each.memory_mb) {
                 (0, 0) => {}
+                _ if spec.gres.as_ref().is_some_and(|asked| asked.memory_per_gpu_mb > 0) => {}
                 (0, each) => all.set("SLURM_MEM_PER_CPU", each / chunk.cpus_per_copy()),
                 (per_node, _) => all.set("SLURM_MEM_PER_NODE", per_node),
             }
@@ -254,9 +261,7 @@ impl Variables {
             self.set("SLURM_JOB_NODELIST", request::node_list(shares));
             self.set("SLURM_NODELIST", request::node_list(shares));
         }
-        if let Some(cpus) = step.spec.request.cpus_per_task {
-            self.set_cpus_per_task(cpus.into());
-        }
+        self.set_wishes(step.spec.request.cpus_per_task.map(u64::from), step.spec.request.gres.as_deref());
         self.add([
             ("SLURM_STEP_ID", number.to_string()),
             ("SLURM_STEPID", number.to_string()),

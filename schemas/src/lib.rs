@@ -11,6 +11,7 @@ pub mod directory;
 pub mod environment;
 pub mod errand;
 pub mod event;
+pub mod gres;
 pub mod hosts;
 pub mod ids;
 pub mod job;

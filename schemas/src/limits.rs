@@ -19,6 +19,7 @@ pub const DEPENDENCIES: usize = 100_000;
 /// The tasks of an array that waits with `aftercorr`, each of which needs a record of its own.
 pub const CORRESPONDING_TASKS: usize = 10_000;
 pub const NODE_CPUS: u32 = 1 << 16;
+pub const NODE_DEVICES: usize = 1024;
 /// Any one amount in a request. Times `TASKS`, it stays far inside 64 bits.
 pub const AMOUNT: u64 = 1 << 36;
 pub const TIME_LIMIT_SECONDS: u64 = 100 * 365 * 86_400;

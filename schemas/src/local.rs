@@ -58,6 +58,18 @@ pub struct Brief {
     pub memory_limit_bytes: Option<u64>,
     /// The names of its script, node file and temporary directory in the spool.
     pub spooled: Vec<String>,
+    pub gpus: Vec<HeldGpu>,
+}
+
+/// One of a part's GPUs that NVML knows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HeldGpu {
+    /// Among the node's.
+    pub index: u32,
+    pub uuid: String,
+    pub is_in_shards: bool,
+    /// The places of the tasks that are bound to it.
+    pub tasks: Vec<usize>,
 }
 
 /// Where a task and its descendants can be measured.

@@ -50,6 +50,8 @@ pub struct Inventory {
     pub boot_id: String,
     pub daemon_started: Time,
     pub daemon_pid: i32,
+    /// Unset: it has no NVML.
+    pub gpus: Option<Vec<crate::gres::Gpu>>,
 }
 
 /// Changes all the time, so it is reported but never journaled.
@@ -95,6 +97,8 @@ pub struct NodeView {
     pub config: NodeConfig,
     pub status: NodeStatus,
     pub allocated: Resources,
+    /// See [`crate::gres::WHOLE`].
+    pub device_loads: Vec<u32>,
     pub load: Option<Load>,
     /// A job that has ended still has processes there.
     pub is_completing: bool,

@@ -64,6 +64,11 @@ pub struct Launch {
     pub cluster: String,
     /// The configured size of each of the step's nodes; zero for a job that is on nodes which another serves.
     pub node_cpus: Vec<u32>,
+    /// Those of the node that gets this order.
+    pub devices: std::sync::Arc<[crate::gres::Device]>,
+    pub limit_devices: bool,
+    /// With the site's defaults. Its text is empty unless the user asked.
+    pub gpu_frequency: Option<crate::gres::Frequency>,
     pub sampling: Sampling,
     /// Tasks that use more memory than they were given are killed.
     pub limit_memory: bool,

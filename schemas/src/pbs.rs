@@ -11,7 +11,7 @@ use crate::{
     ids::Name,
     job::Job,
     limits,
-    quota::{GRES, LICENSE},
+    quota::{GPU, GRES, LICENSE},
     request::{Arrangement, Chunk, Request, Share},
     resources::Resources,
     text::{digits, duration, size::MIB},
@@ -19,6 +19,8 @@ use crate::{
 };
 
 pub const VERSION: &str = "23.06.06";
+/// It is built in, though a site may create it as it did in PBS.
+pub const GPUS: &str = "ngpus";
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,7 +78,7 @@ pub enum Usage {
 
 pub fn resource(site: &Site, name: &str) -> Result<(ValueKind, Usage), Refusal> {
     Ok(match (name, site.resources.get(name)) {
-        ("ncpus", _) => (ValueKind::Long, Usage::CountedOnNode),
+        ("ncpus" | GPUS, _) => (ValueKind::Long, Usage::CountedOnNode),
         ("mem", _) => (ValueKind::Size, Usage::CountedOnNode),
         ("host" | "vnode" | "arch", _) => (ValueKind::Text, Usage::MatchedOnNode),
         ("mpiprocs" | "ompthreads" | "nodect", _) => (ValueKind::Long, Usage::Neither),
@@ -117,6 +119,7 @@ pub fn tracked_name(site: &Site, name: &str) -> Result<Name, Refusal> {
     Ok(match resource(site, name)?.1 {
         _ if name == "ncpus" => "cpu".into(),
         _ if name == "mem" => "mem".into(),
+        _ if name == GPUS => GPU.into(),
         Usage::CountedOnNode => format!("{GRES}{name}").into(),
         Usage::CountedInCluster => format!("{LICENSE}{name}").into(),
         _ => return Err(Refusal::ResourceValue(format!("{name} is not a resource that jobs use up"))),
@@ -124,7 +127,11 @@ pub fn tracked_name(site: &Site, name: &str) -> Result<Name, Refusal> {
 }
 
 pub fn resource_name(tracked: &str) -> &str {
-    if tracked == "cpu" { "ncpus" } else { tracked.rsplit('/').next().unwrap_or(tracked) }
+    match tracked {
+        "cpu" => "ncpus",
+        GPU => GPUS,
+        _ => tracked.rsplit('/').next().unwrap_or(tracked),
+    }
 }
 
 /// Those that a node with this value has, and that a chunk with it wants.
@@ -158,6 +165,7 @@ fn from_nodes(nodes: &str) -> String {
         for part in parts {
             _ = match part.split_once('=') {
                 Some(("ppn", each)) => write!(chunk, ":ncpus={each}:mpiprocs={each}"),
+                Some(("gpus", each)) => write!(chunk, ":{GPUS}={each}"),
                 Some(_) => write!(chunk, ":{part}"),
                 None => write!(chunk, ":{part}=True"),
             };

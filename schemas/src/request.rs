@@ -8,6 +8,7 @@ use crate::{
     config::NodeConfig,
     constraint::Constraint,
     ids::Name,
+    quota::GPU,
     resources::Resources,
     text::{IndexSet, hostlist},
 };
@@ -68,6 +69,7 @@ pub struct Chunk {
     pub each: Resources,
     /// Needed once on each node, however many copies it has.
     pub per_node: Resources,
+    pub pooled: Option<Box<Pooled>>,
     /// If there are any, the number of nodes is one of these, which ascend.
     pub node_counts: Vec<u32>,
     /// The one node that will do.
@@ -75,6 +77,16 @@ pub struct Chunk {
     pub shape: Shape,
     /// See [`NodeConfig::has`].
     pub labels: Vec<Name>,
+}
+
+/// Units that a chunk needs so many of in all, with at least one on each of its nodes.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Pooled {
+    pub count: u32,
+    /// Its CPUs serve the copies too.
+    pub each: Resources,
+    /// Zero: the copies are dealt apart from the units.
+    pub copies_each: u32,
 }
 
 /// What a chunk demands of each node as it is built. Zero demands nothing.
@@ -121,7 +133,31 @@ impl Chunk {
             .each
             .times(self.copies.map_or(self.copies_per_node.unwrap_or(1), |all| all.div_ceil(max_nodes.max(1))).into());
         least += &self.per_node;
-        least
+        let max_nodes = max_nodes.min(self.copies.unwrap_or(u32::MAX)).max(1);
+        self.with_units(least, self.units().div_ceil(max_nodes))
+    }
+
+    pub fn units(&self) -> u32 {
+        self.pooled.as_ref().map_or(0, |pooled| pooled.count)
+    }
+
+    pub fn with_units(&self, mut amounts: Resources, units: u32) -> Resources {
+        if let Some(more) = self.pooled.as_ref().map(|pooled| pooled.each.times(units.into())) {
+            amounts.cpus = amounts.cpus.saturating_sub(more.cpus);
+            amounts += &more;
+        }
+        amounts
+    }
+
+    /// Zero changes nothing.
+    pub fn give_each_gpu(&mut self, cpus: u64, memory_mb: u64) {
+        let on_node = self.per_node.get(GPU).saturating_mul(cpus);
+        self.shape.cpus = self.shape.cpus.max(on_node.min(u32::MAX.into()) as u32);
+        let pooled = self.pooled.as_mut().map(|pooled| (&mut pooled.each, cpus));
+        for (bundle, cpus) in [(&mut self.each, cpus), (&mut self.per_node, 0)].into_iter().chain(pooled) {
+            let each = Resources::new(cpus, memory_mb).times(bundle.get(GPU));
+            bundle.raise_to(&each);
+        }
     }
 
     pub fn cpus_per_copy(&self) -> u64 {
@@ -186,8 +222,12 @@ impl Request {
     pub fn minimum(&self) -> Resources {
         let mut total = Resources::default();
         for chunk in &self.chunks {
-            total += &chunk.each.times(chunk.min_copies().into());
-            total += &chunk.per_node.times(chunk.min_nodes().into());
+            let mut own = chunk.each.times(chunk.min_copies().into());
+            own += &chunk.per_node.times(chunk.min_nodes().into());
+            let mut own = chunk.with_units(own, chunk.units());
+            own.cpus = own.cpus.max(u64::from(chunk.shape.cpus) * u64::from(chunk.min_nodes()));
+            own.memory_mb = own.memory_mb.max(own.cpus.saturating_mul(chunk.memory_of_any_cpu()));
+            total += &own;
         }
         total
     }
@@ -200,6 +240,9 @@ pub struct Share {
     pub tasks: u32,
     pub resources: Resources,
     pub cpu_ids: IndexSet,
+    /// Places in [`NodeConfig::devices`]. With shards among its resources, the GPU here is the one that has those.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub devices: IndexSet,
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub tenure: Tenure,
     /// If it leaves threads idle: how many of each core's it uses, and how many there are.

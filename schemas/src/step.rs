@@ -79,10 +79,12 @@ pub enum Series {
     Energy,
     Network,
     Filesystem,
+    /// It cannot be asked for, but comes with the first two.
+    Gpu,
 }
 
 impl Series {
-    pub const ALL: [Self; 4] = [Self::Task, Self::Energy, Self::Network, Self::Filesystem];
+    pub const ALL: [Self; 5] = [Self::Task, Self::Energy, Self::Network, Self::Filesystem, Self::Gpu];
 }
 
 /// What is unset here comes from the job, and then from the cluster.
@@ -193,12 +195,15 @@ pub struct StepRequest {
     pub overcommit: bool,
     /// It fills its first nodes, instead of spreading its tasks over all.
     pub pack: bool,
+    /// The scheduler adds what follows from the job's.
+    pub gres: Option<Box<crate::gres::Asked>>,
 }
 
 impl StepRequest {
     /// Only then is memory set aside for it. Otherwise it has its job's limit, and never waits for memory.
     pub fn names_memory(&self) -> bool {
         self.memory_per_node_mb.or(self.memory_per_cpu_mb).is_some_and(|megabytes| megabytes > 0)
+            || self.gres.as_ref().is_some_and(|asked| asked.memory_per_gpu_mb > 0)
     }
 }
 

@@ -4,6 +4,8 @@ mod accounts;
 mod administration;
 mod cluster;
 mod events;
+mod gpus;
+mod gres;
 mod harness;
 mod heterogeneous;
 mod hosts;

@@ -9,7 +9,7 @@ fn bad_input_is_refused_by_name() {
     cluster.write("stray", "#!/bin/sh\n#SBATCH time=5\n");
     for (script, cause, code) in [
         ("sbatch --bogus --wrap true", "unrecognized option '--bogus'", 255),
-        ("sbatch --gres=gpu:1 --wrap true", "--gres specification: \"gpu:1\" is not supported", 255),
+        ("sbatch --gres=gpu:1 --wrap true", "no node has gpu", 1),
         ("sbatch -G1 --wrap true", "'-G' is not supported", 255),
         ("SBATCH_GPUS=1 sbatch --wrap true", "SBATCH_GPUS", 255),
         ("sbatch -a 1-2 : -n1 --wrap true", "heterogeneous", 1),

@@ -20,6 +20,7 @@ pub fn take_inventory(incarnation: Incarnation, containment: Containment) -> Res
         booted: Time::from_seconds(procfs::boot_time_secs()? as i64),
         boot_id: procfs::sys::kernel::random::boot_id()?,
         daemon_started: Time::now(),
+        gpus: muster_host::gpus::inventory(),
         daemon_pid: nix::unistd::getpid().as_raw(),
     })
 }

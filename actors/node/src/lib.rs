@@ -49,7 +49,11 @@ struct RollCall;
 pub async fn start(bus: Bus, name: Name, inventory: Inventory, wiring: Wiring) -> Result<()> {
     let orders = bus.subscribe(bus.subjects.orders(&name, inventory.incarnation)).await?;
     let roll_calls = bus.subscribe(bus.subjects.roll_call()).await?;
+    let (alarm, faults) = futures::channel::mpsc::unbounded();
+    muster_host::gpus::watch(move || _ = alarm.unbounded_send(RollCall));
     Node::create(|context| {
+        // Without GPUs it ends at once, which would stop the actor.
+        context.add_stream(faults.chain(futures::stream::pending()));
         context.add_stream(wiring.news);
         context.add_stream(orders);
         context.add_stream(futures::stream::select(roll_calls.map(drop), bus.reconnections()).map(|()| RollCall));
@@ -88,7 +92,7 @@ impl Node {
         if self.has_adopted {
             self.ended.values().for_each(|part| self.report_end(part));
             self.report(&Report::State {
-                inventory: self.inventory.clone(),
+                inventory: Inventory { gpus: muster_host::gpus::inventory(), ..self.inventory.clone() },
                 load: inventory::load(),
                 running: self.running.iter().copied().collect(),
                 ended: self.ended.keys().copied().collect(),

@@ -159,7 +159,10 @@ impl StreamHandler<ToProfiler> for Profiler {
                 if watch.brief.sampling.directory.as_os_str().is_empty() {
                     watch.brief.sampling.directory = self.dir.profiles();
                 }
-                let (key, recorder) = (watch.key, Recorder::new(*watch, &self.node));
+                let (key, recorder) = (
+                    watch.key,
+                    Recorder::new(*watch, &self.node, muster_host::gpus::Holders::new(&self.dir, &self.node)),
+                );
                 recorder
                     .first_checkpoint()
                     .into_iter()

@@ -27,8 +27,8 @@ impl History {
         point.checked_sub(1).map_or(self.started, |before| self.points[before].until)
     }
 
-    /// `total` has the counters of all tasks so far, and their memory now.
-    pub fn add(&mut self, until: Time, total: TaskUsage) {
+    /// `total` has the counters of all tasks so far, and their memory now. `gpus` has the interval's GPU figures.
+    pub fn add(&mut self, until: Time, total: TaskUsage, gpus: HistoryPoint) {
         let seconds = until.since(self.start_of(self.points.len())).as_secs_f64();
         let cpu_us = total.cpu_us.saturating_sub(self.counted.cpu_us);
         self.points.push(HistoryPoint {
@@ -38,7 +38,7 @@ impl History {
             peak_rss_bytes: total.rss_bytes,
             read_bytes: total.read_bytes.saturating_sub(self.counted.read_bytes),
             written_bytes: total.written_bytes.saturating_sub(self.counted.written_bytes),
-            ..HistoryPoint::default()
+            ..gpus
         });
         self.counted.raise_to(&total);
         if self.points.len() > MAX_POINTS {
@@ -56,6 +56,10 @@ impl History {
         joined.cpu_us += first.cpu_us;
         joined.read_bytes += first.read_bytes;
         joined.written_bytes += first.written_bytes;
+        joined.gpu_us += first.gpu_us;
+        joined.gpu_millijoules += first.gpu_millijoules;
+        joined.peak_gpu_bytes = joined.peak_gpu_bytes.max(first.peak_gpu_bytes);
+        joined.peak_gpu_mhz = joined.peak_gpu_mhz.max(first.peak_gpu_mhz);
         joined.peak_cpus = joined.peak_cpus.max(first.peak_cpus);
         joined.peak_rss_bytes = joined.peak_rss_bytes.max(first.peak_rss_bytes);
     }
@@ -73,6 +77,7 @@ mod tests {
             history.add(
                 Time::from_seconds(second as i64),
                 TaskUsage { cpu_us: second * 7, rss_bytes, ..TaskUsage::default() },
+                HistoryPoint::default(),
             );
         }
         let points = &history.points;

@@ -23,12 +23,19 @@ use Kind::{Float, Integer};
 /// A row of any table. Every column is eight bytes; a float is held as its bits.
 pub type Row = [u64; MAX_COLUMNS];
 
+pub fn row(columns: impl IntoIterator<Item = u64>) -> Row {
+    let mut row = Row::default();
+    row.iter_mut().zip(columns).for_each(|(column, value)| *column = value);
+    row
+}
+
 pub fn name(series: Series) -> &'static str {
     match series {
         Series::Task => TASKS,
         Series::Energy => "Energy",
         Series::Network => "Network",
         Series::Filesystem => "Filesystem",
+        Series::Gpu => "GPUs",
     }
 }
 
@@ -45,6 +52,14 @@ pub fn columns(series: Series) -> Vec<(&'static str, Kind)> {
             ("Pages", Integer),
             ("ReadMB", Float),
             ("WriteMB", Float),
+        ],
+        Series::Gpu => &[
+            ("Utilization", Float),
+            ("MemMB", Integer),
+            ("Power", Float),
+            ("Energy", Float),
+            ("GraphicsMHz", Integer),
+            ("MemoryMHz", Integer),
         ],
         Series::Energy => &[("Power", Integer), ("CPUFrequency", Integer)],
         Series::Network => &[("PacketsIn", Integer), ("PacketsOut", Integer), ("InMB", Float), ("OutMB", Float)],
@@ -82,6 +97,7 @@ macro_rules! typed {
             Series::Energy => $function::<1>($($argument),*),
             Series::Network => $function::<2>($($argument),*),
             Series::Filesystem => $function::<3>($($argument),*),
+            Series::Gpu => $function::<4>($($argument),*),
         }
     };
 }

@@ -2,6 +2,7 @@
 //! profile, so they cannot disagree.
 
 mod actor;
+mod gpus;
 mod history;
 pub mod layout;
 mod recorder;

@@ -3,17 +3,21 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
+use muster_host::gpus::Holders;
 use muster_schemas::{
     api::node::Sampled,
     codec,
+    ids::Name,
     local::{Remains, Watch},
     step::Series,
+    text::size::MIB,
     time::Time,
     usage::{HistoryPoint, Metric, StepUsage, TaskUsage},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    gpus::GpuBooks,
     history::History,
     layout::{self, Row},
     sample::{self, Sample},
@@ -25,6 +29,8 @@ use crate::{
 const BATCH: Duration = Duration::from_secs(10);
 const FIRST_GLANCE: Duration = Duration::from_millis(100);
 const SLOWEST_GLANCE: Duration = Duration::from_secs(30);
+/// Also the slowest with GPUs, whose utilisation is only that of the last second or less.
+const QUICKEST_GLANCE: Duration = Duration::from_secs(1);
 
 /// What must survive a restart of the node daemon. It is saved right after each batch is written,
 /// so the rows that follow a restart take up where the file ends.
@@ -35,6 +41,7 @@ struct Books {
     sources: BTreeMap<Series, (Time, Counters)>,
     /// The energy counters at the last look, and the microjoules until then.
     energy: Option<(Counters, u64)>,
+    gpus: GpuBooks,
     history: History,
     /// Why the profile is short.
     failure: Option<String>,
@@ -50,6 +57,8 @@ struct TaskBook {
     last_row: Option<u64>,
     /// The clock in kHz, summed over each microsecond of CPU time.
     cycles: f64,
+    /// Since the last row: its percentage of GPUs summed over the seconds, and those seconds.
+    gpu_load: (f64, f64),
 }
 
 impl TaskBook {
@@ -69,7 +78,9 @@ impl TaskBook {
     }
 
     /// Closes an interval. The sizes are those of this moment.
-    fn row(&mut self, started: Time, elapsed: u64, rss_bytes: u64, virtual_bytes: u64) -> Row {
+    fn row(&mut self, started: Time, elapsed: u64, sizes: &TaskUsage) -> Row {
+        let (&TaskUsage { rss_bytes, virtual_bytes, gpu_bytes, .. }, (gpu_load, gpu_seconds)) =
+            (sizes, std::mem::take(&mut self.gpu_load));
         let (before, now) = (self.in_rows, TaskUsage { rss_bytes, virtual_bytes, ..self.seen });
         let cpu_seconds = (now.cpu_us - before.cpu_us) as f64 / 1e6;
         let interval = elapsed.saturating_sub(self.last_row.unwrap_or(0));
@@ -82,8 +93,8 @@ impl TaskBook {
             sample::clock_column(self.mean_khz()),
             cpu_seconds.to_bits(),
             utilization.to_bits(),
-            0,
-            0f64.to_bits(),
+            gpu_bytes / MIB,
+            (gpu_load / gpu_seconds.max(1e-3)).to_bits(),
             rss_bytes / 1024,
             virtual_bytes / 1024,
             now.major_faults,
@@ -106,6 +117,8 @@ pub struct Recorder {
     /// The rows of each task, and then of each node-wide series, that are not yet written.
     task_rows: Vec<Vec<Row>>,
     source_rows: BTreeMap<Series, Vec<Row>>,
+    gpu_rows: BTreeMap<u32, Vec<Row>>,
+    holders: Holders,
     /// Everything that was due until then has been done.
     looked: Time,
     saved: Time,
@@ -119,7 +132,7 @@ pub struct Findings {
 }
 
 impl Recorder {
-    pub fn new(mut watch: Watch, node: &str) -> Self {
+    pub fn new(mut watch: Watch, node: &Name, holders: Holders) -> Self {
         let count = watch.probes.len();
         let restored = watch.checkpoint.as_ref().and_then(|bytes| codec::decode::<Books>(bytes).ok());
         let mut books = restored.filter(|books| books.tasks.len() == count).unwrap_or_else(|| {
@@ -130,6 +143,7 @@ impl Recorder {
                     .filter_map(|series| Some((*series, (watch.started, sources::read(*series)?))))
                     .collect(),
                 energy: sources::read(Series::Energy).map(|counters| (counters, 0)),
+                gpus: GpuBooks::open(&watch, node),
                 history: History::new(watch.started),
                 failure: None,
             }
@@ -142,7 +156,18 @@ impl Recorder {
         });
         let looked = if watch.checkpoint.take().is_some() { Time::now() } else { watch.started };
         let (latest, task_rows) = (vec![None; count], vec![Vec::new(); count]);
-        Self { watch, books, latest, profile, task_rows, source_rows: BTreeMap::new(), looked, saved: looked }
+        Self {
+            watch,
+            books,
+            latest,
+            profile,
+            task_rows,
+            source_rows: BTreeMap::new(),
+            gpu_rows: BTreeMap::new(),
+            holders,
+            looked,
+            saved: looked,
+        }
     }
 
     /// The first checkpoint tells a restarted profiler that the file is this part's.
@@ -167,7 +192,8 @@ impl Recorder {
         let row = periods.filter_map(|period| self.next_row(period)).min();
         // Between the rows come glances for the history, the more often the younger the step.
         let age = self.looked.since(self.watch.started);
-        let gap = if age.is_zero() { FIRST_GLANCE } else { (age / 2).clamp(Duration::from_secs(1), SLOWEST_GLANCE) };
+        let slowest = if self.books.gpus.is_empty() { SLOWEST_GLANCE } else { QUICKEST_GLANCE };
+        let gap = if age.is_zero() { FIRST_GLANCE } else { (age / 2).clamp(QUICKEST_GLANCE, slowest) };
         row.filter(|row| *row < self.looked + gap + gap / 2).unwrap_or(self.looked + gap)
     }
 
@@ -177,7 +203,30 @@ impl Recorder {
             *latest = sample::take(probe, latest.as_ref());
             latest.iter().for_each(|sample| book.note(&sample.usage, || sample::clock_khz(sample.cpu)));
         }
+        self.sample_gpus(Time::now());
         self.summed(self.latest.iter().flatten().map(|sample| sample.usage.rss_bytes).sum())
+    }
+
+    fn sample_gpus(&mut self, now: Time) {
+        if self.books.gpus.is_empty() {
+            return;
+        }
+        let pids: Vec<&[i32]> =
+            self.latest.iter().map(|latest| latest.as_ref().map_or(&[][..], |sample| &sample.pids)).collect();
+        let (tasks, seconds) = self.books.gpus.sample(&self.watch, &self.holders, now, &pids);
+        for ((used, latest), book) in tasks.into_iter().zip(&mut self.latest).zip(&mut self.books.tasks) {
+            book.gpu_load = (book.gpu_load.0 + used.percent * seconds, book.gpu_load.1 + seconds);
+            if let Some(Sample { usage, .. }) = latest {
+                (usage.gpu_bytes, usage.gpu_percent) = (used.bytes, used.percent.round() as u64);
+                book.seen.raise_to(usage);
+            }
+        }
+    }
+
+    fn add_gpu_rows(&mut self, elapsed: u64) {
+        for (index, row) in self.books.gpus.rows(self.watch.started, elapsed) {
+            self.gpu_rows.entry(index).or_default().push(row);
+        }
     }
 
     fn summed(&self, rss_bytes: u64) -> TaskUsage {
@@ -189,16 +238,15 @@ impl Recorder {
 
     pub fn look(&mut self, now: Time) -> Findings {
         let total = self.sample_tasks();
-        self.books.history.add(now, total);
+        self.books.history.add(now, total, std::mem::take(&mut self.books.gpus.unreported));
         self.count_energy();
         let (started, elapsed) = (self.watch.started, now.since(self.watch.started).as_secs());
         let is_due = |recorder: &Self, period| recorder.next_row(period).is_some_and(|due| due <= now);
         if is_due(self, self.watch.brief.sampling.task_period) {
             for ((latest, book), rows) in self.latest.iter().zip(&mut self.books.tasks).zip(&mut self.task_rows) {
-                rows.extend(
-                    latest.as_ref().map(|now| book.row(started, elapsed, now.usage.rss_bytes, now.usage.virtual_bytes)),
-                );
+                rows.extend(latest.as_ref().map(|now| book.row(started, elapsed, &now.usage)));
             }
+            self.add_gpu_rows(elapsed);
         }
         let due: Vec<Series> =
             self.books.sources.keys().copied().filter(|series| is_due(self, self.source_period(*series))).collect();
@@ -227,9 +275,7 @@ impl Recorder {
         let values = sources::columns(series, before, &counters, now.since(*since).as_secs_f64().max(1e-3));
         // The table begins when the source first moves: one that never does is as good as missing.
         if counters != *before || *since != self.watch.started {
-            let mut row = Row::default();
-            row.iter_mut().zip(times.into_iter().chain(values)).for_each(|(column, value)| *column = value);
-            self.source_rows.entry(series).or_default().push(row);
+            self.source_rows.entry(series).or_default().push(layout::row(times.into_iter().chain(values)));
             (*since, *before) = (now, counters);
         }
     }
@@ -237,12 +283,15 @@ impl Recorder {
     fn write_rows(&mut self) {
         let has_tasks = self.watch.brief.sampling.written.contains_key(&Series::Task);
         let task_rows: Vec<Vec<Row>> = self.task_rows.iter_mut().map(std::mem::take).collect();
-        let source_rows = std::mem::take(&mut self.source_rows);
+        let (source_rows, gpu_rows) = (std::mem::take(&mut self.source_rows), std::mem::take(&mut self.gpu_rows));
+        let has_gpus = has_tasks || self.watch.brief.sampling.written.contains_key(&Series::Energy);
         let Some(profile) = &self.profile else { return };
         let tasks = self.watch.probes.iter().zip(task_rows).filter(|(_, rows)| has_tasks && !rows.is_empty());
         let tasks = tasks.map(|(probe, rows)| (format!("{}/{}", layout::TASKS, probe.rank), Series::Task, rows));
         let sources = source_rows.into_iter().map(|(series, rows)| (layout::name(series).into(), series, rows));
-        let tables: Vec<_> = tasks.chain(sources).collect();
+        let gpus = gpu_rows.into_iter().filter(|_| has_gpus);
+        let gpus = gpus.map(|(index, rows)| (format!("{}/{index}", layout::name(Series::Gpu)), Series::Gpu, rows));
+        let tables: Vec<_> = tasks.chain(sources).chain(gpus).collect();
         if let Err(problem) = if tables.is_empty() { Ok(()) } else { profile.append(&tables) } {
             self.books.failure = Some(format!("{problem:#}"));
             self.close_profile();
@@ -265,14 +314,16 @@ impl Recorder {
         for (probe, book) in self.watch.probes.iter().zip(&self.books.tasks) {
             usage.merge(&StepUsage::of_task(probe.rank, &of_task(book), book.mean_khz()));
         }
-        StepUsage { energy_joules: self.books.energy.as_ref().map(|(_, microjoules)| microjoules / 1_000_000), ..usage }
+        let energy_joules = self.books.energy.as_ref().map(|(_, microjoules)| microjoules / 1_000_000);
+        StepUsage { energy_joules, gpus: self.books.gpus.totals(), ..usage }
     }
 
     /// For `sstat`: it adds no row.
     pub fn sample_now(&mut self) -> Sampled {
         let resident = self.sample_tasks().rss_bytes;
         self.count_energy();
-        let mut usage = StepUsage { energy_joules: self.usage(TaskBook::totals).energy_joules, ..StepUsage::default() };
+        let StepUsage { energy_joules, gpus, .. } = self.usage(TaskBook::totals);
+        let mut usage = StepUsage { energy_joules, gpus, ..StepUsage::default() };
         for ((probe, book), latest) in self.watch.probes.iter().zip(&self.books.tasks).zip(&self.latest) {
             let peak = latest.as_ref().map_or(0, |sample| sample::kernel_peak_bytes(&sample.pids));
             let seen = TaskUsage { rss_bytes: book.seen.rss_bytes.max(peak), ..book.seen };
@@ -294,6 +345,8 @@ impl Recorder {
     pub fn finish(&mut self, remains: &Remains) -> (StepUsage, Vec<HistoryPoint>) {
         let (started, ended) = (self.watch.started, remains.at.unwrap_or_default().max(self.looked));
         let rounded_up = |time: Time| time.since(started).as_secs_f64().ceil().max(1.0) as u64;
+        self.sample_gpus(ended);
+        self.add_gpu_rows(rounded_up(ended));
         for (((exited, usage), book), rows) in remains.tasks.iter().zip(&mut self.books.tasks).zip(&mut self.task_rows)
         {
             let khz = book.mean_khz();
@@ -301,12 +354,7 @@ impl Recorder {
             book.seen.system_us = usage.system_us;
             // Nothing is resident any more; but a task with no other row would seem to have had nothing.
             let sizes = if book.last_row.is_none() { book.seen } else { TaskUsage::default() };
-            rows.push(book.row(
-                started,
-                rounded_up(*exited).max(book.last_row.unwrap_or(0)),
-                sizes.rss_bytes,
-                sizes.virtual_bytes,
-            ));
+            rows.push(book.row(started, rounded_up(*exited).max(book.last_row.unwrap_or(0)), &sizes));
         }
         self.count_energy();
         let series: Vec<Series> = self.books.sources.keys().copied().collect();
@@ -318,7 +366,7 @@ impl Recorder {
         let usage = self.usage(TaskBook::totals);
         let peak = Some(usage.spread(Metric::Rss).max.0)
             .filter(|peak| self.books.history.points.iter().all(|point| point.peak_rss_bytes < *peak));
-        self.books.history.add(ended, self.summed(peak.unwrap_or(0)));
+        self.books.history.add(ended, self.summed(peak.unwrap_or(0)), self.books.gpus.unreported);
         (usage, std::mem::take(&mut self.books.history.points))
     }
 }

@@ -41,7 +41,7 @@ fn devices(class: &str) -> impl Iterator<Item = PathBuf> {
 pub fn read(series: Series) -> Option<Counters> {
     let add = |sum: Counters, more: Counters| sum.iter().zip(more).map(|(sum, more)| sum + more).collect();
     match series {
-        Series::Task => None,
+        Series::Task | Series::Gpu => None,
         Series::Energy if PACKAGES.is_empty() => None,
         Series::Energy => PACKAGES.iter().map(|(counter, _)| number(counter.clone())).collect(),
         Series::Network => {
@@ -80,7 +80,7 @@ pub fn megabytes(bytes: u64) -> u64 {
 pub fn columns(series: Series, before: &[u64], now: &[u64], seconds: f64) -> Vec<u64> {
     let moved = |index: usize| now[index].saturating_sub(before[index]);
     match series {
-        Series::Task => Vec::new(),
+        Series::Task | Series::Gpu => Vec::new(),
         Series::Energy => {
             vec![(microjoules(before, now) as f64 / 1e6 / seconds) as u64, sample::clock_column(sample::clock_khz(0))]
         }

@@ -16,7 +16,7 @@ use muster_bus::{
     Bus, Request, Responder,
     frames::{self, AsyncFrames},
 };
-use muster_host::{errands, files, machine, roles};
+use muster_host::{errands, files, gpus::Holders, machine, roles};
 use muster_schemas::{
     api::{
         Call, Refusal,
@@ -50,6 +50,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Keeper {
     pub incarnation: Incarnation,
     pub containment: Containment,
+    guards_devices: bool,
     frames: AsyncFrames,
 }
 
@@ -74,7 +75,9 @@ impl Keeper {
         stream.set_nonblocking(true)?;
         let mut frames = frames::asynchronous(tokio::net::UnixStream::from_std(stream)?, u32::MAX as usize);
         match codec::decode(&frames.next().await.context("the keeper hung up")??)? {
-            FromKeeper::Hello(incarnation, containment) => Ok(Self { incarnation, containment, frames }),
+            FromKeeper::Hello { incarnation, containment, guards_devices } => {
+                Ok(Self { incarnation, containment, guards_devices, frames })
+            }
             _ => bail!("the keeper did not introduce itself"),
         }
     }
@@ -115,10 +118,12 @@ pub async fn start(bus: Bus, dir: ClusterDir, node: Name, keeper: Keeper, wiring
     let requests = bus.serve(Service::Steps(node.clone())).await?;
     let scripts = Scripts::open(dir.spool(&node).join("scripts"))?;
     let preparer = Preparer {
+        holders: Holders::new(&dir, &node),
+        guards_devices: keeper.guards_devices,
         dir,
         node,
         scripts,
-        machine_cpus: crate::binding::by_socket_and_core(machine::cpus()?),
+        machine_cpus: muster_host::topology::by_socket_and_core(machine::cpus()?),
         groups: HashMap::new(),
         mpi: Default::default(),
     };
@@ -233,12 +238,16 @@ impl Steps {
     }
 }
 
+fn warn_of_clocks(reset: Result<()>) {
+    let _ = reset.inspect_err(|problem| warn!("cannot reset a GPU's clocks: {problem:#}"));
+}
+
 impl StreamHandler<Order> for Steps {
     fn handle(&mut self, order: Order, _: &mut Context<Self>) {
         let message = match order {
             Order::Launch(launch) => {
                 let (key, owner) = (launch.step.key, launch.job.0.uid());
-                let plan = self.preparer.prepare(*launch);
+                let plan = self.preparer.prepare(*launch, self.parts.contains_key(&key));
                 self.track(key, owner, plan.as_ref().map(|plan| plan.brief.spooled.clone()).unwrap_or_default());
                 plan.map(Box::new).map_or_else(
                     |problem| {
@@ -318,7 +327,7 @@ impl StreamHandler<FromKeeper> for Steps {
     fn handle(&mut self, news: FromKeeper, context: &mut Context<Self>) {
         let waiting_for = |piece| move |(asked, _): &mut (u64, Responder)| *asked == piece;
         match news {
-            FromKeeper::Hello(..) => {}
+            FromKeeper::Hello { .. } => {}
             FromKeeper::Started(watch) => {
                 self.track(watch.key, watch.brief.owner.uid, watch.brief.spooled.clone());
                 let _ = self.to_node.unbounded_send(ToNode::Running(watch.key));
@@ -326,6 +335,7 @@ impl StreamHandler<FromKeeper> for Steps {
             }
             FromKeeper::Draining(key, owner) => self.track(key, owner, Vec::new()),
             FromKeeper::Adopted => {
+                warn_of_clocks(self.preparer.holders.keep_only(self.parts.keys().copied()));
                 self.tell_profiler(ToProfiler::Adopted);
                 context.run_interval(SWEEP_INTERVAL, |steps, _| {
                     steps.echoes.retain(|_, (_, echo)| echo.gone.is_none_or(|since| since.elapsed() < SWEEP_INTERVAL));
@@ -334,7 +344,11 @@ impl StreamHandler<FromKeeper> for Steps {
                     );
                 });
             }
-            FromKeeper::Ended(key, remains) => self.tell_profiler(ToProfiler::Finish(key, remains)),
+            FromKeeper::Ended(key, remains) => {
+                // Before its end is reported, and the GPUs can be another job's.
+                warn_of_clocks(self.preparer.holders.leave(key));
+                self.tell_profiler(ToProfiler::Finish(key, remains))
+            }
             FromKeeper::Output(key, piece, output) => {
                 self.echoes.get_mut(&key).into_iter().for_each(|(_, echo)| echo.add(piece, &output, &self.bus));
                 if let Some((_, reader)) =
@@ -356,6 +370,7 @@ impl StreamHandler<FromKeeper> for Steps {
                 }
             }
             FromKeeper::Gone(key) => {
+                warn_of_clocks(self.preparer.holders.leave(key));
                 match self.echoes.get_mut(&key) {
                     Some((_, echo)) if echo.was_listened_to => echo.close(&self.bus),
                     _ => _ = self.echoes.remove(&key),

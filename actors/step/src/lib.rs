@@ -3,6 +3,8 @@
 
 mod actor;
 mod binding;
+mod clocks;
+mod devices;
 mod echo;
 pub mod keeper;
 pub mod mpi;

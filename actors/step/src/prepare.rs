@@ -11,11 +11,12 @@ use std::{
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
 use itertools::Itertools;
-use muster_host::errands;
+use muster_host::{errands, gpus::Holders};
 use muster_schemas::{
     codec,
     directory::ClusterDir,
     environment::{Variables, describes_a_job},
+    gres::Device,
     ids::{Digest, Name, StepId, Uid},
     job::{Job, Owner},
     local::Brief,
@@ -30,6 +31,8 @@ use nix::unistd;
 
 use crate::{
     binding::{Binder, set_of},
+    clocks,
+    devices::Grant,
     mpi::{self, Offers},
     protocol::{Endpoint, PartPlan, TaskPlan},
     scripts::Scripts,
@@ -41,6 +44,8 @@ pub struct Preparer {
     pub dir: ClusterDir,
     pub node: Name,
     pub scripts: Scripts,
+    pub holders: Holders,
+    pub guards_devices: bool,
     /// The kernel's numbers for the CPUs that the node may use, by socket and core.
     pub machine_cpus: Vec<u32>,
     pub groups: HashMap<(Uid, u32), (Vec<u32>, Instant)>,
@@ -48,7 +53,8 @@ pub struct Preparer {
 }
 
 impl Preparer {
-    pub fn prepare(&mut self, launch: Launch) -> Result<PartPlan> {
+    /// The keeper ignores a repeat, which must then change nothing else.
+    pub fn prepare(&mut self, launch: Launch, is_repeat: bool) -> Result<PartPlan> {
         let (job, step, mut spooled) = (&*launch.job.0.on_hosts(), &launch.step, Vec::new());
         let index = step
             .shares
@@ -110,6 +116,8 @@ impl Preparer {
             mpi::DIRECTORY_VARIABLES.into_iter().for_each(|name| variables.set(name, path.display()));
         }
         let mpi = self.mpi.make(&self.dir, step, index, &mut variables)?;
+        let grant = Grant::new(&launch.devices, step, share, self.guards_devices && launch.limit_devices)?;
+        grant.add_variables(job.shares.iter().find(|share| share.node == self.node), &mut variables);
         let is_passed_on = |(limit, _): &(u32, u64)| {
             context.limits_are_chosen || launch.propagated.as_ref().is_none_or(|some| some.contains(limit))
         };
@@ -137,7 +145,7 @@ impl Preparer {
         let mut files = Files { streams, work_dir, values, truncated: HashSet::new() };
         let mut tasks = Vec::new();
         for (local, rank) in ranks.into_iter().enumerate() {
-            let bound = binder.bind(rank, local)?;
+            let (bound, (visibility, gpu_report)) = (binder.bind(rank, local)?, grant.of_task(local));
             let command = step.spec.command_of(rank);
             anyhow::ensure!(
                 command.is_some() || step.spec.programs.is_empty(),
@@ -150,7 +158,7 @@ impl Preparer {
                 rank,
                 command,
                 environment: format!(
-                    "SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0{}{}",
+                    "SLURM_PROCID={rank}\0SLURM_LOCALID={local}\0{visibility}{}{}",
                     bound.variables,
                     numbers.unwrap_or_default()
                 )
@@ -159,7 +167,7 @@ impl Preparer {
                 terminal: streams.terminal.filter(|_| rank == 0),
                 cpus: bound.cpus,
                 memory_nodes: bound.memory_nodes,
-                greeting: bound.report,
+                greeting: bound.report + &gpu_report,
             });
         }
 
@@ -170,6 +178,10 @@ impl Preparer {
             [_, output, Endpoint::Output] => output.clone(),
             [.., error] => error.clone(),
         });
+        let gpus = grant.held();
+        if grant.has_gpus() && !is_repeat {
+            tasks[0].greeting += &clocks::hold(&self.holders, step.key, &gpus, launch.gpu_frequency.as_ref());
+        }
         Ok(PartPlan {
             key: step.key,
             brief: Brief {
@@ -179,9 +191,11 @@ impl Preparer {
                 cpus_per_task: step.cpus_per_task(),
                 memory_limit_bytes: step_memory_bytes.or(job_memory_bytes),
                 spooled,
+                gpus,
             },
             command,
-            environment: environment(&context.environment, &variables),
+            environment: environment(&context.environment, &variables, grant.decides_visibility()),
+            denied: grant.denied,
             work_dir: work_dir.clone(),
             umask: context.umask,
             limits: context.limits.iter().copied().filter(is_passed_on).collect(),
@@ -218,13 +232,14 @@ fn job_memory_mb(job: &Job, node: &Name) -> u64 {
 }
 
 /// The submitter's variables, less those of any other job, and then this one's.
-fn environment(inherited: &[u8], variables: &Variables) -> Bytes {
+fn environment(inherited: &[u8], variables: &Variables, hides_gpus: bool) -> Bytes {
     let mut all = Vec::with_capacity(inherited.len() + 2048);
     let mut has_tmpdir = variables.0.iter().any(|(name, _)| name == "TMPDIR");
     for entry in inherited.split(|byte| *byte == 0).filter(|entry| !entry.is_empty()) {
         let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
         has_tmpdir |= name == b"TMPDIR";
-        if !describes_a_job(name)
+        let is_anothers = describes_a_job(name) || (hides_gpus && Device::is_visibility_variable(name));
+        if !is_anothers
             && name != b"PBS_NODENUM"
             && name != b"PBS_TASKNUM"
             && variables.0.iter().all(|(ours, _)| ours.as_bytes() != name)

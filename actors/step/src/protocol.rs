@@ -45,7 +45,11 @@ pub enum ToKeeper {
 #[derive(Serialize, Deserialize)]
 pub enum FromKeeper {
     /// The first on every connection. What the keeper holds follows, up to `Adopted`.
-    Hello(Incarnation, Containment),
+    Hello {
+        incarnation: Incarnation,
+        containment: Containment,
+        guards_devices: bool,
+    },
     Started(Box<Watch>),
     /// A part whose end is journaled, and whose output has not all been read.
     Draining(StepKey, Uid),
@@ -76,6 +80,7 @@ pub struct PartPlan {
     pub step_memory_bytes: Option<u64>,
     /// By the kernel's numbers. Unset where the node's size is not the machine's.
     pub cpus: Option<IndexSet>,
+    pub denied: Vec<muster_host::cgroups::DeviceNumber>,
     /// Where Muster's own messages to the user go. Unset: to the client.
     pub notices: Option<Endpoint>,
     /// The programs to run before each task, and after it.

@@ -46,8 +46,10 @@ impl Object {
     }
 
     pub fn put_amounts(&mut self, prefix: &str, amounts: &Resources, config: &Config) {
-        for (tracked, amount) in
-            amounts.by_name().filter(|(_, amount)| *amount > 0).sorted_by_key(|(name, _)| pbs::resource_name(name))
+        for (tracked, amount) in amounts
+            .by_name()
+            .filter(|(name, amount)| *amount > 0 && !name.contains(':'))
+            .sorted_by_key(|(name, _)| pbs::resource_name(name))
         {
             let name = pbs::resource_name(tracked);
             self.put(format!("{prefix}.{name}"), pbs::format_amount(&config.site, name, amount));

@@ -19,10 +19,12 @@ pub(super) struct Roots {
     pub cpu: PathBuf,
     pub memory: Option<PathBuf>,
     pub cpuset: Option<PathBuf>,
+    /// Only in v1.
+    pub devices: Option<PathBuf>,
 }
 
 /// This process's cgroup for a v1 controller, or its v2 cgroup.
-fn own(controller: Option<&str>) -> Option<PathBuf> {
+pub(super) fn own(controller: Option<&str>) -> Option<PathBuf> {
     let myself = Process::myself().ok()?;
     let group = myself.cgroups().ok()?.0.into_iter().find(|group| match controller {
         Some(controller) => group.controllers.iter().any(|name| name == controller),
@@ -76,7 +78,8 @@ impl Roots {
         // Older kernels must be told that a limit covers the groups beneath.
         let _ = fs::write(memory.join("memory.use_hierarchy"), "1");
         let cpuset = make("cpuset").filter(|root| inherit_cpuset(root).is_ok());
-        Some(Self { containment: Containment::CgroupV1, cpu, memory: Some(memory), cpuset })
+        let devices = nix::unistd::geteuid().is_root().then(|| make("devices")).flatten();
+        Some(Self { containment: Containment::CgroupV1, cpu, memory: Some(memory), cpuset, devices })
     }
 
     fn make_v2(name: &str) -> Option<Self> {
@@ -92,11 +95,15 @@ impl Roots {
         // Beside processes, cpuset alone would turn the tree into a threaded one.
         let cpuset = memory.as_ref().and_then(|_| offered("cpuset"));
         let containment = if memory.is_some() { Containment::CgroupV2 } else { Containment::CgroupV2WithoutMemory };
-        Some(Self { containment, cpu: root, memory, cpuset })
+        Some(Self { containment, cpu: root, memory, cpuset, devices: None })
     }
 
     pub fn is_v2(&self) -> bool {
         self.containment != Containment::CgroupV1
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        self.trees().chain(&self.cpuset).chain(&self.devices)
     }
 
     /// The distinct hierarchies in which the job, step and task groups are made.

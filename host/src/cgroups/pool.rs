@@ -16,7 +16,10 @@ use nix::{
     unistd::Pid,
 };
 
-use super::discover::{Roots, enable, inherit_cpuset};
+use super::{
+    devices::{self, DeviceNumber},
+    discover::{Roots, enable, inherit_cpuset},
+};
 use crate::processes::{keyed, pids_in, read_small};
 
 /// What a step's groups must enforce.
@@ -25,6 +28,7 @@ pub struct Demands {
     pub job_memory_bytes: Option<u64>,
     pub step_memory_bytes: Option<u64>,
     pub cpus: Option<IndexSet>,
+    pub denied: Vec<DeviceNumber>,
     pub tasks: usize,
 }
 
@@ -34,6 +38,7 @@ struct Group {
     path: PathBuf,
     memory_limit: Option<u64>,
     cpus: Option<IndexSet>,
+    denied: Vec<DeviceNumber>,
     cpu_baseline_us: u64,
     spare: Vec<Group>,
 }
@@ -49,8 +54,8 @@ pub struct StepGroups {
     job: JobId,
     step: Group,
     tasks: Vec<Group>,
-    /// In v1, the cpuset that its tasks join as well.
-    cpuset: Option<PathBuf>,
+    /// In v1, the groups for CPUs and devices that its tasks join as well.
+    others: Vec<PathBuf>,
 }
 
 pub struct Cgroups {
@@ -66,7 +71,7 @@ impl Cgroups {
     pub fn open(name: &str, record: &Path) -> Result<Option<Self>> {
         fs::read_to_string(record).unwrap_or_default().lines().for_each(|root| destroy(Path::new(root)));
         let Some(roots) = Roots::make(name) else { return Ok(None) };
-        let listed: Vec<&[u8]> = roots.trees().chain(&roots.cpuset).map(|root| root.as_os_str().as_bytes()).collect();
+        let listed: Vec<&[u8]> = roots.all().map(|root| root.as_os_str().as_bytes()).collect();
         fs::write(record, listed.join(&b'\n')).with_context(|| format!("cannot write {}", record.display()))?;
         Ok(Some(Self { roots, top: Group::default(), jobs: HashMap::new(), made: 0 }))
     }
@@ -75,9 +80,13 @@ impl Cgroups {
         self.roots.containment
     }
 
+    pub fn guards_devices(&self) -> bool {
+        if self.roots.is_v2() { devices::load(&[]).is_ok() } else { self.roots.devices.is_some() }
+    }
+
     /// Kills every process in the node's groups, and removes them.
     pub fn close(self) {
-        self.roots.trees().chain(&self.roots.cpuset).for_each(|root| destroy(root));
+        self.roots.all().for_each(|root| destroy(root));
     }
 
     pub fn has_spares(&self) -> bool {
@@ -137,12 +146,24 @@ impl Cgroups {
         if self.roots.is_v2() || cpus.is_none() {
             return Ok(None);
         }
-        let group = root.join(&muster_schemas::ids::Digest::of(list.as_bytes()).to_string()[..16]);
-        if fs::create_dir(&group).is_ok() {
-            inherit_cpuset(&group)?;
-            set_cpus(&group).context("cannot confine the step to its CPUs")?;
+        shared_group(root, &list, |group| {
+            inherit_cpuset(group)?;
+            set_cpus(group).context("cannot confine the step to its CPUs")
+        })
+        .map(Some)
+    }
+
+    fn guard(&self, step: &mut Group, denied: &[DeviceNumber]) -> Result<Option<PathBuf>> {
+        const FAILED: &str = "cannot keep the step from other jobs' devices";
+        if self.roots.is_v2() && step.denied != denied {
+            devices::deny_in_v2(&self.roots.cpu.join(&step.path), denied).context(FAILED)?;
+            step.denied = denied.into();
         }
-        Ok(Some(group))
+        let root = self.roots.devices.as_ref().filter(|_| !denied.is_empty());
+        root.map(|root| {
+            shared_group(root, &format!("{denied:?}"), |group| devices::deny_in_v1(group, denied).context(FAILED))
+        })
+        .transpose()
     }
 
     pub fn take(&mut self, demands: &Demands) -> Result<StepGroups> {
@@ -166,9 +187,9 @@ impl Cgroups {
         self.limit_memory(job, demands.job_memory_bytes)?;
         let mut step = self.child_of(job, false)?;
         self.limit_memory(&mut step, demands.step_memory_bytes)?;
-        let cpuset = self.confine(&mut step, &demands.cpus)?;
+        let others = [self.confine(&mut step, &demands.cpus)?, self.guard(&mut step, &demands.denied)?];
         let tasks = (0..demands.tasks).map(|_| self.child_of(&mut step, true)).collect::<Result<_>>()?;
-        Ok(StepGroups { job: demands.job, step, tasks, cpuset })
+        Ok(StepGroups { job: demands.job, step, tasks, others: others.into_iter().flatten().collect() })
     }
 
     fn put_back(&mut self, id: JobId, job: JobGroup) {
@@ -218,9 +239,18 @@ impl Cgroups {
     pub fn doors(&self, groups: &StepGroups, task: usize) -> Vec<PathBuf> {
         let file = if self.roots.is_v2() { "cgroup.procs" } else { "tasks" };
         let directories =
-            self.roots.trees().map(|root| root.join(&groups.tasks[task].path)).chain(groups.cpuset.clone());
+            self.roots.trees().map(|root| root.join(&groups.tasks[task].path)).chain(groups.others.clone());
         directories.map(|directory| directory.join(file)).collect()
     }
+}
+
+/// One that is named after its settings, and set up by the first step that has those.
+fn shared_group(root: &Path, settings: &str, set_up: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let group = root.join(&muster_schemas::ids::Digest::of(settings.as_bytes()).to_string()[..16]);
+    if fs::create_dir(&group).is_ok() {
+        set_up(&group).inspect_err(|_| _ = fs::remove_dir(&group))?;
+    }
+    Ok(group)
 }
 
 /// Kills what is in the groups, which makes removing them fail for a moment.

@@ -25,6 +25,8 @@ pub enum Refusal {
     Qos(String),
     #[error("Invalid wckey specification: {0}")]
     Wckey(String),
+    #[error("Invalid generic resource (gres) specification: {0}")]
+    Gres(String),
     #[error("Invalid license specification: {0}")]
     License(String),
     #[error("Job violates accounting/QOS policy (job submit limit, user's size and/or time limits): {limit}")]

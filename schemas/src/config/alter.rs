@@ -85,6 +85,7 @@ impl Config {
         let is_sound = |node: &&NodeConfig| {
             is_plain(&node.name)
                 && own_hosts.contains(node.host())
+                && crate::gres::sum(&node.equipment.declared).get(crate::quota::GPU) <= limits::NODE_DEVICES as u64
                 && node.resources.cpus <= limits::NODE_CPUS.into()
                 && node.resources.amounts().all(|amount| amount <= limits::AMOUNT)
         };
@@ -134,8 +135,8 @@ impl Config {
         let node = |new: &NodeConfig| {
             let Some((ours, old)) = our_nodes.get(&new.name).zip(old_nodes.get(&new.name)) else { return new.clone() };
             let mut node = new.clone();
-            take_edits!(node, old, ours; resources, labels, weight, comment, extra);
-            take_edits!(node, old, new; resources, labels, weight, comment, extra);
+            take_edits!(node, old, ours; resources, equipment, labels, weight, comment, extra);
+            take_edits!(node, old, new; resources, equipment, labels, weight, comment, extra);
             node
         };
         let served = self.nodes.iter().filter(|node| {
@@ -156,7 +157,7 @@ impl Config {
             };
             let mut partition = ours.clone();
             take_edits!(partition, old, new; nodes, is_default, state, max_time, default_time, min_nodes, max_nodes, default_memory);
-            take_edits!(partition, old, new; max_memory, max_cpus_per_node, overtime, sharing, owner_only, is_hidden, alternate, access);
+            take_edits!(partition, old, new; max_memory, per_gpu, max_cpus_per_node, overtime, sharing, owner_only, is_hidden, alternate, access);
             take_edits!(partition.policy, old.policy, new.policy; tier, job_factor, qos, billing, least_loaded, needs_reservation, preempt_mode, grace_seconds);
             config.put_partition(partition);
         }

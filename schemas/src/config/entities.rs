@@ -21,7 +21,7 @@ use crate::{
 pub(super) type Pairs = Vec<(String, String)>;
 
 /// Hands each pair to `set`, which says whether it knows the key.
-fn each_pair<'a>(
+pub(super) fn each_pair<'a>(
     pairs: impl Iterator<Item = &'a (String, String)>,
     mut set: impl FnMut(&str, &str) -> Result<bool, Invalid>,
 ) -> Result<(), String> {
@@ -115,6 +115,7 @@ fn names(text: &str) -> Vec<Name> {
 fn describe(node: &mut NodeConfig, key: &str, text: &str) -> Result<bool, Invalid> {
     match key {
         "feature" | "features" | "availablefeatures" => node.labels = names(text),
+        "gres" => node.declare(super::gres::declared(text)?),
         "weight" => node.weight = number(text, 0..=u32::MAX)?,
         "comment" => node.comment = text.into(),
         "extra" => node.extra = text.into(),
@@ -178,6 +179,8 @@ pub(super) fn partition(
             "defmempernode" => partition.default_memory = default_memory(text, Memory::PerNode)?,
             "maxmempercpu" => partition.max_memory = default_memory(text, Memory::PerCpu)?,
             "maxmempernode" => partition.max_memory = default_memory(text, Memory::PerNode)?,
+            "defcpupergpu" => partition.per_gpu.cpus = number(text, 0..=limits::NODE_CPUS)?,
+            "defmempergpu" => partition.per_gpu.memory_mb = crate::text::size::parse_megabytes(text)?,
             "maxcpuspernode" if is_unlimited => partition.max_cpus_per_node = None,
             "maxcpuspernode" => partition.max_cpus_per_node = Some(number(text, 1..=u32::MAX)?),
             "overtimelimit" if is("none") => partition.overtime = None,

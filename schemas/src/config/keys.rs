@@ -110,7 +110,8 @@ pub const HINTS: &str = "AccountingStorageBackupHost AccountingStorageHost Accou
     SlurmUser SrunPortRange StateSaveLocation TCPTimeout TreeWidth \
     AccountingStorageParameters AcctGatherNodeFreq BackupAddr BackupController CompleteWait ControlAddr ControlMachine \
     CryptoType EpilogMsgTime FastSchedule GetEnvTimeout HashPlugin InactiveLimit KeepAliveTime MaxJobId MaxNodeCount \
-    JobCompLoc MaxBatchRequeue MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
+    CgroupAutomount CgroupMountpoint CgroupPlugin ConstrainSwapSpace EnableControllers IgnoreSystemd \
+    IgnoreSystemdOnFailure MaxRAMPercent MaxSwapPercent MinRAMSpace SystemdTimeout JobCompLoc MaxBatchRequeue MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
 
 /// Its usual spelling, if the key is a hint.
 pub fn hint(name: &str) -> Option<&'static str> {
@@ -133,6 +134,10 @@ static KEYS: &[Key] = &[
                 .to_lowercase()
                 .split(',')
                 .filter(|name| !TRACKED.split(',').any(|known| known == *name))
+                .flat_map(|name| {
+                    [name, "gres/gpumem", "gres/gpuutil"].into_iter().take(if name == "gres/gpu" { 3 } else { 1 })
+                })
+                .unique()
                 .map(|name| format!(",{name}"))
                 .join("");
             more.split(',').skip(1).try_for_each(|name| crate::quota::parse_tres(&format!("{name}=1")).map(drop))?;
@@ -352,7 +357,26 @@ static KEYS: &[Key] = &[
     fixed("UnkillableStepProgram", &[NULL]),
     fixed("UsePAM", &["no", "0"]),
     fixed("VSizeFactor", &["0"]),
-    fixed("GresTypes", &[NULL]),
+    // Whatever a node declares can be asked for, whether or not it is named here.
+    setting(
+        "GresTypes",
+        |settings, text| {
+            super::gres::declared(text).map(|_| _ = settings.inert.insert("GresTypes".into(), text.into()))
+        },
+        |settings| given(settings, "GresTypes"),
+    ),
+    setting(
+        "GpuFreqDef",
+        |settings, text| text.parse().map(|frequency| settings.gpu_frequency = Some(frequency)),
+        |settings| Some(settings.gpu_frequency.as_ref().map_or(NULL, |frequency| &frequency.text).into()),
+    ),
+    number!("DefCpuPerGPU", per_gpu.cpus, 0..=limits::NODE_CPUS, ""),
+    number!("DefMemPerGPU", per_gpu.memory_mb, 0..=limits::AMOUNT, ""),
+    switch!("ConstrainCores", constrains.cores, ["no", "yes"]),
+    switch!("ConstrainRAMSpace", constrains.memory, ["no", "yes"]),
+    switch!("ConstrainDevices", constrains.devices, ["no", "yes"]),
+    fixed("AllowedRAMSpace", &["100", "100.0"]),
+    fixed("AllowedSwapSpace", &["0", "0.0"]),
     fixed("JobCompType", &["jobcomp/none"]),
     fixed("JobSubmitPlugins", &[NULL]),
     fixed("LaunchParameters", &[NULL]),

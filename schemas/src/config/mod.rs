@@ -2,6 +2,7 @@
 
 mod alter;
 mod entities;
+mod gres;
 pub mod keys;
 mod parse;
 mod scheduling;
@@ -20,7 +21,16 @@ pub use scheduling::{
 use serde::{Deserialize, Serialize};
 pub use site::{CustomResource, Quota, ResourceList, Rules, Site, Trait, ValueKind, Whom};
 
-use crate::{ids::Name, job::Job, node::Outage, resources::Resources, step::Series, text::IndexSet, time::TimeLimit};
+use crate::{
+    gres::{Device, Equipment, Frequency},
+    ids::Name,
+    job::Job,
+    node::Outage,
+    resources::Resources,
+    step::Series,
+    text::IndexSet,
+    time::TimeLimit,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -79,6 +89,9 @@ pub struct Settings {
     pub count_memory: bool,
     pub allocation_unit: Unit,
     pub max_memory: Option<Memory>,
+    pub per_gpu: PerGpu,
+    pub gpu_frequency: Option<Frequency>,
+    pub constrains: Constraints,
     pub max_tasks_per_node: u32,
     pub overtime: Option<TimeLimit>,
     pub programs: SitePrograms,
@@ -127,6 +140,9 @@ impl Default for Settings {
             count_memory: true,
             allocation_unit: Unit::Cpu,
             max_memory: None,
+            per_gpu: PerGpu::default(),
+            gpu_frequency: None,
+            constrains: Constraints { cores: true, memory: true, devices: true },
             max_tasks_per_node: crate::limits::TASKS_PER_NODE,
             overtime: None,
             programs: SitePrograms::default(),
@@ -166,6 +182,21 @@ impl Settings {
     pub fn task_period(&self) -> u32 {
         self.periods.get(&Series::Task).copied().unwrap_or(30)
     }
+}
+
+/// What a job gets with each GPU, unless it says otherwise. Zero: no default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PerGpu {
+    pub cpus: u32,
+    pub memory_mb: u64,
+}
+
+/// What tasks are kept from using more of than they were given.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Constraints {
+    pub cores: bool,
+    pub memory: bool,
+    pub devices: bool,
 }
 
 /// A job's CPUs on a node are rounded up to whole ones of these.
@@ -229,6 +260,9 @@ pub struct NodeConfig {
     /// `NodeAddr` or `NodeHostname`. Hosts call the controller, so it only says whether the node is on the head.
     pub address: String,
     pub resources: Resources,
+    pub equipment: Equipment,
+    /// These follow from `equipment`, by [`Self::equip`]. GPUs come first.
+    pub devices: std::sync::Arc<[Device]>,
     pub sockets: u32,
     pub cores_per_socket: u32,
     pub threads_per_core: u32,
@@ -306,6 +340,7 @@ pub struct PartitionConfig {
     pub max_nodes: Option<u32>,
     pub default_memory: Option<Memory>,
     pub max_memory: Option<Memory>,
+    pub per_gpu: PerGpu,
     pub max_cpus_per_node: Option<u32>,
     /// Unset: the cluster's.
     pub overtime: Option<TimeLimit>,

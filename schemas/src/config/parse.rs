@@ -57,6 +57,9 @@ pub struct Loader<R> {
     bytes_read: u64,
 }
 
+/// Takes in one line, given with its place.
+type Grammar<R> = fn(&mut Loader<R>, &str, &str) -> Result<(), String>;
+
 /// The key with which a line begins, in lower case.
 pub fn key_of(line: &str) -> String {
     line.split('=').next().unwrap_or_default().trim().to_ascii_lowercase()
@@ -88,17 +91,21 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
         Ok(config)
     }
 
-    /// Reads `path`, and the `acct_gather.conf` beside it if there is one. It goes on past what is
+    /// Reads `path`, and the other files beside it where there are any. It goes on past what is
     /// not supported, and fails only on what cannot be read.
     pub fn survey(mut self, path: &Path) -> Result<(Config, Vec<Finding>), ConfigError> {
-        let beside = path.with_file_name("acct_gather.conf");
-        if !(self.read)(&beside).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-            self.include(&beside, 0)?;
+        self.include_if_there(&path.with_file_name("acct_gather.conf"), Self::line)?;
+        self.include_if_there(&path.with_file_name("cgroup.conf"), Self::line)?;
+        self.include(path, 0, Self::line)?;
+        self.include_if_there(&path.with_file_name("gres.conf"), Self::gres_line)?;
+        for (name, shortage) in
+            self.config.nodes.iter_mut().filter_map(|node| Some((node.name.clone(), node.equip(None)?))).collect_vec()
+        {
+            self.note("gres.conf", format!("NodeName={name}"), Err(format!("on the node {name}, {shortage}")));
         }
-        self.include(path, 0)?;
         if self.config.settings.scheduling.has_tree {
             let beside = path.with_file_name("topology.conf");
-            self.include(&beside, 0)?;
+            self.include(&beside, 0, Self::line)?;
             let known: HashSet<_> = self.config.nodes.iter().map(|node| &node.name).collect();
             let unknown = self.switches.iter().flat_map(|switch| &switch.nodes).find(|node| !known.contains(node));
             let tree = unknown.map_or_else(
@@ -153,7 +160,21 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
         if key.eq_ignore_ascii_case("feature") { labelled.map(|node| &node.name).join(",") } else { value.into() }
     }
 
-    fn include(&mut self, path: &Path, depth: usize) -> Result<(), ConfigError> {
+    fn include_if_there(&mut self, path: &Path, grammar: Grammar<R>) -> Result<(), ConfigError> {
+        let is_missing = (self.read)(path).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+        if is_missing { Ok(()) } else { self.include(path, 0, grammar) }
+    }
+
+    fn gres_line(&mut self, line: &str, place: &str) -> Result<(), String> {
+        let pairs = pairs(line)?;
+        if let Some((key, value)) = pairs.first() {
+            let result = super::gres::line(&mut self.config.nodes, &pairs);
+            self.note(place, format!("{key}={value}"), result.map(|()| Standing::Honoured));
+        }
+        Ok(())
+    }
+
+    fn include(&mut self, path: &Path, depth: usize, grammar: Grammar<R>) -> Result<(), ConfigError> {
         let fail = |problem| ConfigError { place: path.display().to_string(), problem };
         if depth > limits::INCLUDE_DEPTH {
             return Err(fail(format!("Include is nested more than {} deep", limits::INCLUDE_DEPTH)));
@@ -172,9 +193,9 @@ impl<R: FnMut(&Path) -> io::Result<Vec<u8>>> Loader<R> {
             match line.split_once(char::is_whitespace) {
                 Some((word, included)) if word.eq_ignore_ascii_case("include") => {
                     let included = PathBuf::from(included.trim().trim_matches('"'));
-                    self.include(&path.parent().unwrap_or(path).join(included), depth + 1)?;
+                    self.include(&path.parent().unwrap_or(path).join(included), depth + 1, grammar)?;
                 }
-                _ => self.line(&line, &place).map_err(|problem| ConfigError { place, problem })?,
+                _ => grammar(self, &line, &place).map_err(|problem| ConfigError { place, problem })?,
             }
         }
         Ok(())
@@ -322,7 +343,7 @@ mod tests {
             ("SuspendProgram=/bin/true", "SuspendProgram"),
             ("KillWait=soon", "soon"),
             ("PrivateData=secrets", "PrivateData"),
-            ("NodeName=x Gres=gpu:1", "Gres"),
+            ("NodeName=x Gres=mps:100", "mps"),
             ("PartitionName=q Nodes=zz", "zz"),
             ("PartitionName=q PreemptMode=sometimes", "PreemptMode"),
             ("just words", "just words"),

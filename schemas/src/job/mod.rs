@@ -229,6 +229,9 @@ impl Job {
             shares.extend((place == shares.len()).then(|| Share { node: share.host().clone(), ..Share::default() }));
             shares[place].tasks += share.tasks;
             shares[place].resources += &share.resources;
+            if share.served_by.is_none() {
+                shares[place].devices = share.devices.clone();
+            }
         }
         shares.iter_mut().for_each(|share| share.cpu_ids = (0..share.resources.cpus as u32).collect());
         std::borrow::Cow::Owned(Self { shares, ..self.clone() })

@@ -66,6 +66,8 @@ pub struct JobSpec {
     pub profiling: Profiling,
     /// Its request and time limit follow from this, if it has one.
     pub pbs: Option<Box<crate::pbs::Description>>,
+    /// The amounts are in its request too.
+    pub gres: Option<Box<crate::gres::Asked>>,
     /// Whether the submitter named a number of CPUs per task, which steps then inherit.
     pub cpus_per_task_given: bool,
 }

@@ -6,7 +6,7 @@ use muster_schemas::{
     ids::{Name, Uid},
     job::JobSpec,
     limits,
-    request::Chunk,
+    request::{Chunk, Request},
 };
 
 use super::Core;
@@ -94,7 +94,21 @@ impl Core {
         if request.memory_is_optional {
             return Ok(());
         }
-        let is_open = !request.all_memory && request.minimum().memory_mb == 0;
+        let names_no_memory = |request: &Request| !request.all_memory && request.minimum().memory_mb == 0;
+        if let Some(asked) = &spec.gres {
+            let defaults = [partition.per_gpu, config.settings.per_gpu];
+            let cpus = defaults
+                .iter()
+                .map(|own| own.cpus)
+                .find(|cpus| *cpus > 0 && !spec.cpus_per_task_given && asked.cpus_per_gpu == 0);
+            let memory =
+                defaults.iter().map(|own| own.memory_mb).find(|memory| *memory > 0 && names_no_memory(request));
+            request
+                .chunks
+                .iter_mut()
+                .for_each(|chunk| chunk.give_each_gpu(cpus.unwrap_or(0).into(), memory.unwrap_or(0)));
+        }
+        let is_open = names_no_memory(request);
         let default = partition.default_memory.or(config.settings.default_memory).filter(|_| is_open);
         if let Some(memory) = default.or(most.filter(|_| is_open || request.all_memory)) {
             request.chunks.iter_mut().for_each(|chunk| set_memory(chunk, memory));
@@ -162,6 +176,14 @@ impl Core {
             } else if least.memory_mb > largest_mb {
                 return Err(Refusal::NoSuchMemory { asked_mb: least.memory_mb, largest_mb });
             }
+            for (name, asked) in &least.named {
+                let most = nodes().map(|node| node.get(name)).max().unwrap_or(u64::MAX);
+                if *asked > most {
+                    return Err(Refusal::NoSuchNodes(format!(
+                        "{name}={asked} on one node, where a job can have {most}"
+                    )));
+                }
+            }
         }
         match obstacle.excess() {
             Some(excess) if self.state.config.settings.enforce_partition_limits => Err(Refusal::PartitionLimit(excess)),
@@ -187,6 +209,7 @@ fn add_cpus_for_memory(chunk: &mut Chunk, most_per_cpu: u64) {
 }
 
 pub(super) fn set_memory(chunk: &mut Chunk, memory: Memory) {
+    chunk.pooled.iter_mut().for_each(|pooled| pooled.each.memory_mb = 0);
     (chunk.each.memory_mb, chunk.per_node.memory_mb) = match memory {
         Memory::PerCpu(each) => (each.saturating_mul(chunk.each.cpus), each.saturating_mul(chunk.per_node.cpus)),
         Memory::PerNode(amount) => (0, amount),

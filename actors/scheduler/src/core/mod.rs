@@ -5,6 +5,7 @@ mod accounts;
 mod admission;
 mod control;
 mod cron;
+mod equipment;
 mod events;
 mod hosts;
 mod mail;

@@ -65,6 +65,7 @@ impl Core {
             _ => {}
         }
         let is_new_daemon = status.inventory.as_ref() != Some(&inventory);
+        self.review_equipment(node, &inventory);
         self.record(Change::NodeRegistered { node: node.clone(), inventory });
         self.check_health(is_new_daemon.then_some(node).into_iter().collect());
     }
@@ -212,7 +213,9 @@ impl Core {
         }
         self.is_reconfigured = !self.heard.is_empty();
         if *self.state.file_config != config {
+            let before = self.state.config.clone();
             self.record(Change::Configured(Arc::new(config)));
+            self.review_declarations(&before);
         }
         Ok(())
     }
@@ -252,7 +255,9 @@ impl Core {
                 return Err(Refusal::Config(format!("the node {} is in use by job {}", share.node, job.id)));
             }
         }
+        let before = self.state.config.clone();
         self.record(Change::Altered(config.into()));
+        self.review_declarations(&before);
         self.is_reconfigured = true;
         Ok(())
     }

@@ -177,6 +177,7 @@ impl Core {
                 ..state.node_status.get(config.host()).cloned().unwrap_or_default()
             },
             allocated: entry.room.allocated.clone(),
+            device_loads: entry.room.device_loads.clone(),
             is_completing: entry.tenants.keys().any(|(_, id)| state.jobs[id].state == JobState::Completing),
             reservation: (entry
                 .reservations

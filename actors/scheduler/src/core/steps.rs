@@ -30,6 +30,7 @@ impl Core {
         }
         for (_, spec) in &mut call.specs {
             self.check_profiling(&spec.profiling)?;
+            self.check_gres(spec.request.gres.as_deref())?;
             self.check_nodes(&mut spec.request.required)?;
             self.check_nodes(&mut spec.request.excluded)?;
             if !is_sound(&spec.request) || spec.command.is_empty() {
@@ -107,6 +108,8 @@ impl Core {
             let mut spec = spec.clone();
             if job.ends_with(step) {
                 spec.request = policy::steps::whole_allocation(job, &spec.request);
+            } else if let Some(of_job) = &job.spec.gres {
+                spec.request.gres = Some(spec.request.gres.unwrap_or_default().within(of_job).into());
             }
             let shares = policy::steps::place(&self.state, &job.on_hosts(), &spec)?;
             Ok((StepKey { job: job.id, attempt: job.attempt, step }, spec, shares))
@@ -124,12 +127,18 @@ impl Core {
                 .index
                 .node_numbers
                 .get(node)
-                .filter(|_| job.shares.iter().all(|share| share.served_by.is_none()))
+                .filter(|_| settings.constrains.cores && job.shares.iter().all(|share| share.served_by.is_none()))
                 .map_or(0, |number| state.config.nodes[*number].resources.cpus as u32)
         };
         let context = state.blobs.get(&batch.map_or(step.spec.context, |batch| batch.context));
         let for_tasks = |program: &Option<String>| program.clone().filter(|_| key.step.is_users());
+        let (asked, usual) =
+            (step.spec.request.gres.as_ref().and_then(|asked| asked.frequency.clone()), &settings.gpu_frequency);
+        let has_frequency = (asked.is_some() || usual.is_some()) && matches!(key.step, StepId::Number(_));
         let launch = Launch {
+            devices: Default::default(),
+            limit_devices: settings.constrains.devices,
+            gpu_frequency: has_frequency.then(|| asked.unwrap_or_default().or(usual.clone().unwrap_or_default())),
             job: WholeJob(job.clone()),
             components: Jobs(state.components(job).cloned().collect()),
             step: step.clone(),
@@ -138,14 +147,25 @@ impl Core {
             cluster: settings.cluster_name.clone(),
             node_cpus: step.shares.iter().map(|share| cpus(&share.node)).collect(),
             sampling: if key.step.is_users() { self.sampling(job, step) } else { Sampling::default() },
-            limit_memory: settings.count_memory && !key.step.is_sites(),
+            limit_memory: settings.count_memory && settings.constrains.memory && !key.step.is_sites(),
             task_prolog: for_tasks(&settings.programs.task_prolog),
             task_epilog: for_tasks(&settings.programs.task_epilog),
             propagated: settings.propagated.clone(),
         };
         let nodes: Vec<Name> =
             node.map_or_else(|| step.running_on.iter().cloned().collect(), |node| vec![node.clone()]);
-        self.order(&nodes, &Order::Launch(Box::new(launch)));
+        let devices =
+            |name: &Name| state.index.node_numbers.get(name).map(|number| state.config.nodes[*number].devices.clone());
+        let (plain, equipped): (Vec<_>, Vec<_>) = nodes
+            .iter()
+            .map(|name| (name, devices(name).unwrap_or_default()))
+            .partition(|(_, devices)| devices.is_empty());
+        for (name, devices) in equipped {
+            self.order([name], &Order::Launch(Box::new(Launch { devices, ..launch.clone() })));
+        }
+        if !plain.is_empty() {
+            self.order(plain.into_iter().map(|(name, _)| name), &Order::Launch(Box::new(launch)));
+        }
     }
 
     fn sampling(&self, job: &Job, step: &Step) -> Sampling {

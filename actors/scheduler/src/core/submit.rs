@@ -110,6 +110,7 @@ impl Core {
         self.resolve(spec)?;
         self.check_array(spec)?;
         self.check_profiling(&spec.profiling)?;
+        self.check_gres(spec.gres.as_deref())?;
         self.check_request(Arc::make_mut(&mut spec.request))?;
         self.complete(spec)?;
         self.associate(spec)?;
@@ -279,12 +280,23 @@ pub(super) fn check_sizes(context: &[u8], description: &impl serde::Serialize) -
 }
 
 fn is_sound(chunk: &Chunk) -> bool {
-    let counts = [chunk.copies, chunk.copies_per_node, chunk.nodes.map(|range| range.min)];
+    let counts = [
+        chunk.copies,
+        chunk.copies_per_node,
+        chunk.nodes.map(|range| range.min),
+        chunk.pooled.as_ref().map(|pooled| pooled.count),
+    ];
     let nodes_fit = chunk.nodes.is_none_or(|range| chunk.min_nodes() <= range.max && range.min <= chunk.min_copies());
     counts.into_iter().flatten().all(|count| (1..=limits::TASKS).contains(&count))
         && chunk.copies_per_node.is_none_or(|copies| copies <= limits::TASKS_PER_NODE)
         && chunk.each.amounts().chain(chunk.per_node.amounts()).all(|amount| amount <= limits::AMOUNT)
         && chunk.each.cpus + chunk.per_node.cpus > 0
         && nodes_fit
+        && chunk.pooled.as_ref().is_none_or(|pooled| {
+            let copies = u64::from(pooled.count) * u64::from(pooled.copies_each);
+            pooled.each.amounts().all(|amount| amount <= limits::AMOUNT)
+                && chunk.min_nodes() <= pooled.count
+                && (copies == 0 || chunk.copies.map(u64::from) == Some(copies))
+        })
         && chunk.node_counts.len() <= limits::NODE_COUNTS
 }

@@ -3,6 +3,7 @@
 /// A node, by whatever number the caller gave it, and a number of copies.
 pub type Offer = (usize, u32);
 
+#[derive(Clone, Copy)]
 pub struct Need {
     pub copies: u32,
     pub min_nodes: u32,

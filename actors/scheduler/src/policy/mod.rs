@@ -7,6 +7,7 @@ mod levels;
 pub mod limits;
 mod placement;
 mod planner;
+mod pooled;
 mod preemption;
 mod priority;
 mod reasons;

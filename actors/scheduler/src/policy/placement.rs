@@ -9,6 +9,7 @@ use itertools::Itertools;
 use muster_schemas::{
     config::{NodeConfig, PartitionConfig, Sharing, Unit},
     constraint::Constraint,
+    gres::{self, SHARD},
     ids::Name,
     job::JobSpec,
     quota::{Measure, NODES, Scope},
@@ -16,7 +17,10 @@ use muster_schemas::{
     resources::Resources,
 };
 
-use super::choose::{self, Need, Offer};
+use super::{
+    choose::{self, Need, Offer},
+    pooled::Choice,
+};
 use crate::state::{Rule, State};
 
 /// What a job would take of one node.
@@ -181,12 +185,25 @@ impl<'a> Placer<'a> {
             let is_led = position == 0 && chunk.host.is_none();
             let (required, is_pool) =
                 if is_led { self.required(chunk, constraint, &room)? } else { Default::default() };
-            let place = |nodes| self.place(chunk, nodes, &required, is_pool, &room);
+            let place = |nodes| match &chunk.pooled {
+                Some(pooled) => {
+                    let units = |number| self.offer(chunk, number, free(number));
+                    self.place_pooled(
+                        chunk,
+                        pooled,
+                        nodes,
+                        &Choice { required: &required, is_pool, copies: &room, units: &units },
+                    )
+                }
+                None => Some(
+                    self.place(chunk, nodes, &required, is_pool, &room)?.into_iter().map(|offer| (offer, 0)).collect(),
+                ),
+            };
             let offers = match &chunk.node_counts[..] {
                 [] => place(chunk.nodes.map(|range| (range.min, range.max))),
                 counts => counts.iter().rev().find_map(|count| place(Some((*count, *count)))),
             };
-            for (node, copies) in offers? {
+            for ((node, copies), units) in offers? {
                 let claim = claims.entry(node).or_insert(Claim { node, ..Claim::default() });
                 claim.tasks += copies;
                 if chunks.len() > 1 {
@@ -194,7 +211,7 @@ impl<'a> Placer<'a> {
                     claim.by_chunk[position] = copies;
                     first = first.or((position == 0 && chunk.host.is_none()).then_some(node));
                 }
-                claim.resources += &self.amounts(chunk, node, copies);
+                claim.resources += &self.amounts(chunk, node, copies, units);
             }
         }
         let first = first.and_then(|node| claims.remove(&node));
@@ -205,7 +222,15 @@ impl<'a> Placer<'a> {
     fn has_to_itself(&self, number: usize, free: &Resources) -> bool {
         let capacity = &self.state.index.nodes[number].room.capacity;
         let wants_memory = self.request.all_memory && self.state.config.settings.count_memory;
-        (!self.exclusive || free.cpus == capacity.cpus) && (!wants_memory || free.memory_mb == capacity.memory_mb)
+        let is_whole = || {
+            free.cpus == capacity.cpus
+                && self
+                    .node(number)
+                    .devices
+                    .iter()
+                    .all(|device| device.whole().named.keys().all(|name| free.get(name) == capacity.get(name)))
+        };
+        (!self.exclusive || is_whole()) && (!wants_memory || free.memory_mb == capacity.memory_mb)
     }
 
     /// The nodes that it must have; and whether `-w` names more than it can take, and so is a pool to choose from.
@@ -243,23 +268,35 @@ impl<'a> Placer<'a> {
         self.copies_beside_own(chunk, number, free.filter(|free| self.has_to_itself(number, free)))
     }
 
-    fn copies_beside_own(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
+    /// The units that fit, if the chunk has any; or else the copies.
+    pub fn offer(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
+        let Some(pooled) = &chunk.pooled else { return self.copies_that_fit(chunk, number, free) };
+        let copies = self.copies_that_fit(chunk, number, free.clone());
+        let by_copies = copies.checked_div(pooled.copies_each).unwrap_or(if copies > 0 { u32::MAX } else { 0 });
+        let units = self.left_for_copies(chunk, number, free).map_or(0, |(free, _)| pooled.each.copies_in(&free));
+        units.min(by_copies.into()) as u32
+    }
+
+    /// What the chunk can use of it besides what it needs once, and how many cores that is.
+    fn left_for_copies(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> Option<(Resources, u32)> {
         let (node, shape, settings) = (self.node(number), chunk.shape, &self.state.config.settings);
-        let Some(mut free) = free.filter(|free| free.cpus > 0 && chunk.accepts(node)) else { return 0 };
+        let mut free = free.filter(|free| free.cpus > 0 && chunk.accepts(node))?;
         let (unit, threads) = (node.cpus_in(settings.allocation_unit), node.cpus_in(Unit::Core));
         let affordable = free.memory_mb.checked_div(chunk.memory_of_any_cpu()).unwrap_or(u64::MAX);
         free.cpus = free.cpus.min(self.most_cpus_on_a_node).min(affordable) / unit * unit;
         let cores = (free.cpus / threads) as u32;
-        if free.cpus < shape.cpus.into() {
-            return 0;
-        }
+        (free.cpus >= shape.cpus.into()).then_some(())?;
         if shape.threads_per_core > 0 {
             free.cpus = u64::from(cores) * threads.min(shape.threads_per_core.into());
         }
-        if !chunk.per_node.fits_in(&free) {
-            return 0;
-        }
+        chunk.per_node.fits_in(&free).then_some(())?;
         free -= &chunk.per_node;
+        chunk.pooled.as_ref().is_none_or(|pooled| pooled.each.fits_in(&free)).then_some((free, cores))
+    }
+
+    fn copies_beside_own(&self, chunk: &Chunk, number: usize, free: Option<Resources>) -> u32 {
+        let (node, shape, settings) = (self.node(number), chunk.shape, &self.state.config.settings);
+        let Some((free, cores)) = self.left_for_copies(chunk, number, free) else { return 0 };
         let densities = [(shape.copies_per_socket, node.sockets), (shape.copies_per_core, cores)];
         let by_shape =
             densities.into_iter().filter(|(each, _)| *each > 0).map(|(each, units)| each.saturating_mul(units));
@@ -274,10 +311,11 @@ impl<'a> Placer<'a> {
     }
 
     /// With the CPUs that it cannot leave to others.
-    fn amounts(&self, chunk: &Chunk, number: usize, copies: u32) -> Resources {
+    fn amounts(&self, chunk: &Chunk, number: usize, copies: u32, units: u32) -> Resources {
         let (node, shape) = (self.node(number), chunk.shape);
         let mut amounts = chunk.each.times(copies.into());
         amounts += &chunk.per_node;
+        let amounts = chunk.with_units(amounts, units);
         let threads = node.cpus_in(Unit::Core);
         let densities =
             [(amounts.cpus, threads.min(shape.threads_per_core.into())), (copies.into(), shape.copies_per_core.into())];
@@ -295,6 +333,12 @@ impl<'a> Placer<'a> {
             let per_cpu = self.request.chunks.iter().map(|chunk| chunk.each.memory_mb / chunk.cpus_per_copy()).max();
             resources.cpus = whole.cpus;
             resources.memory_mb = resources.memory_mb.max((per_cpu.unwrap_or(0) * whole.cpus).min(whole.memory_mb));
+            let devices = self.node(claim.node).devices.iter().filter(|_| resources.get(SHARD) == 0);
+            resources.raise_to(&devices.map(|device| device.whole()).collect_vec().iter().sum());
+        }
+        // Where all are of one type, limits and billing can know it before the devices are chosen.
+        for (name, _) in whole.named.iter().filter(|(name, count)| whole.get(gres::family(name)) == **count) {
+            resources.set(name, resources.get(gres::family(name)));
         }
         if self.request.all_memory {
             resources.memory_mb = whole.memory_mb;
@@ -302,7 +346,14 @@ impl<'a> Placer<'a> {
         claim
     }
 
-    fn place(
+    /// Those that it may have besides the required ones.
+    pub(super) fn others(&self, required: &BTreeSet<usize>, is_pool: bool) -> impl Iterator<Item = &usize> {
+        self.nodes.iter().filter(move |number| {
+            !required.contains(number) && (!is_pool || self.is_among(&self.request.required, **number))
+        })
+    }
+
+    pub(super) fn place(
         &self,
         chunk: &Chunk,
         nodes: Option<(u32, u32)>,
@@ -311,11 +362,8 @@ impl<'a> Placer<'a> {
         room: &dyn Fn(usize) -> u32,
     ) -> Option<Vec<Offer>> {
         let offer = |number: &usize| (*number, room(*number));
-        let is_other = |number: &&usize| {
-            !required.contains(number) && (!is_pool || self.is_among(&self.request.required, **number))
-        };
         let (required, others): (Vec<_>, _) =
-            (required.iter().map(offer).collect(), self.nodes.iter().filter(is_other).map(offer));
+            (required.iter().map(offer).collect(), self.others(required, is_pool).map(offer));
         let demanded = self.min_nodes.min(chunk.copies.unwrap_or(u32::MAX));
         let min_nodes =
             chunk.min_nodes().max(required.len() as u32).max(demanded).max(nodes.map_or(0, |(least, _)| least));
@@ -341,7 +389,7 @@ impl<'a> Placer<'a> {
     /// Moves copies to the later nodes, as long as their cores or sockets have CPUs that would stay idle.
     fn fill_units(&self, chunk: &Chunk, nodes: &mut [Offer], rooms: &[Offer]) {
         let is_free = |(node, copies): Offer| {
-            self.amounts(chunk, node, copies + 1).cpus == self.amounts(chunk, node, copies).cpus
+            self.amounts(chunk, node, copies + 1, 0).cpus == self.amounts(chunk, node, copies, 0).cpus
         };
         let mut giver = 0;
         for taker in (1..nodes.len()).rev() {

@@ -395,7 +395,10 @@ impl<'a> Planner<'a> {
                 let is_near =
                     |start: Time| scheduling.window_seconds.is_none_or(|window| start <= now.plus_seconds(window));
                 match starts.min_by_key(|(start, ..)| *start).filter(|(start, ..)| is_near(*start)) {
-                    Some((start, span, claims)) => {
+                    Some((start, span, mut claims)) => {
+                        for Claim { node, resources, .. } in &mut claims {
+                            *resources = state.index.place(*node).room.footprint(std::mem::take(resources));
+                        }
                         let is_loose = !self.evicting.contains(&job.id)
                             && scheduling.priority == PriorityKind::Muster
                             && Rank::of(job, now).due.is_some_and(|due| due > now);

@@ -87,8 +87,7 @@ impl<'a> Rooms<'a> {
 
     fn change(&mut self, number: usize) -> &mut (Room, Vec<(Time, Tenant)>) {
         let present = &self.state.index.place(number).room;
-        let untouched =
-            || (if self.idle { Room::empty(present.capacity.clone()) } else { present.clone() }, Vec::new());
+        let untouched = || (if self.idle { present.emptied() } else { present.clone() }, Vec::new());
         self.changed.entry(number).or_insert_with(untouched)
     }
 
@@ -105,7 +104,7 @@ impl<'a> Rooms<'a> {
                 Tenant {
                     spec,
                     partition,
-                    resources: share.resources.clone(),
+                    resources: room.footprint(share.resources.clone()),
                     tenure: share.tenure,
                     started: Time::default(),
                     is_leaving: false,
@@ -145,7 +144,8 @@ impl<'a> Rooms<'a> {
     pub fn can_restore(&self, job: &Job, depth: u32) -> bool {
         self.state.index.places_of(job).all(|(number, share)| {
             let room = self.room(number);
-            room.has_cpus_of(&share, depth) && (!job.has_yielded() || share.resources.fits_in(&room.free(depth)))
+            room.has_cpus_of(&share, depth)
+                && (!job.has_yielded() || (share.resources.fits_in(&room.free(depth)) && room.has_devices_of(&share)))
         })
     }
 

@@ -196,7 +196,7 @@ impl Timeline<'_> {
     pub fn earliest(&self, placer: &Placer, from: Time, span: Span) -> Option<(Time, Vec<Claim>)> {
         let (chunk, pool) = (&placer.spec.request.chunks[0], self.view.state.index.pool_number());
         let offer = |node: usize, time| {
-            if node == pool { 0 } else { placer.copies_that_fit(chunk, node, self.least(node, placer, time, span)) }
+            if node == pool { 0 } else { placer.offer(chunk, node, self.least(node, placer, time, span)) }
         };
         let next_change = |node: usize, time: Time, offered: u32| {
             self.next_release(node, time).map(|time| Reverse((time, node, offered)))
@@ -209,7 +209,8 @@ impl Timeline<'_> {
         }
         let (mut time, mut failures, mut pause, mut has_changed) = (from, 0u32, 0u32, true);
         loop {
-            let could_fit = copies >= chunk.min_copies().into() && nodes >= chunk.min_nodes();
+            let needed = chunk.pooled.as_ref().map_or(chunk.min_copies(), |pooled| pooled.count);
+            let could_fit = copies >= needed.into() && nodes >= chunk.min_nodes();
             if could_fit && ((has_changed && pause == 0) || changes.is_empty()) {
                 if let Some(claims) = self.fit(placer, time, span) {
                     return Some((time, claims));

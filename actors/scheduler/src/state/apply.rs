@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use muster_schemas::{
-    config::Config,
+    config::{Config, NodeConfig},
     event::{Change, Event},
     ids::{JobId, Name, StepKey, Token},
     job::{ArrayPart, Exit, Hold, Job, JobSpec, JobState, Outcome, Stage, Suspension},
@@ -35,9 +35,15 @@ impl State {
                 self.file_config = file.clone();
             }
             Change::Altered(config) => self.configure(at, config.clone()),
-            Change::NodeRegistered { node, inventory } => self.change_node(node, |status| {
-                (status.inventory, status.responding) = (Some(inventory.clone()), true);
-            }),
+            Change::NodeRegistered { node, inventory } => {
+                self.change_node(node, |status| {
+                    (status.inventory, status.responding) = (Some(inventory.clone()), true)
+                });
+                let known = self.index.node_numbers.get(node).map(|number| &self.config.nodes[*number]);
+                if known.is_some_and(|known| self.equipped(known).is_some()) {
+                    self.configure(at, self.config.clone());
+                }
+            }
             Change::Hosts(change) => self.hosts.apply(at, change),
             Change::NodeSilent { node } => self.change_node(node, |status| status.responding = false),
             Change::NodeDrained { node, drain } => self.change_node(node, |status| status.drain = drain.clone()),
@@ -139,7 +145,23 @@ impl State {
         }
     }
 
-    fn configure(&mut self, at: Time, config: Arc<Config>) {
+    /// The node with the devices that it has reported, if those are not the ones that it has.
+    fn equipped(&self, node: &NodeConfig) -> Option<NodeConfig> {
+        let inventory = self.node_status.get(&node.name).and_then(|status| status.inventory.as_ref());
+        let has_none = node.devices.is_empty()
+            && node.equipment.declared.is_empty()
+            && inventory.is_none_or(|own| own.gpus.is_none());
+        let mut equipped = (!has_none).then(|| node.clone())?;
+        equipped.equip(inventory);
+        Some(equipped).filter(|equipped| equipped != node)
+    }
+
+    fn configure(&mut self, at: Time, mut config: Arc<Config>) {
+        for number in 0..config.nodes.len() {
+            if let Some(node) = self.equipped(&config.nodes[number]) {
+                Arc::make_mut(&mut config).nodes[number] = node;
+            }
+        }
         self.reprice(at, |state| state.config = config);
         self.rebuild_index();
         self.node_status.retain(|name, _| self.index.node_numbers.contains_key(name));

@@ -299,8 +299,8 @@ impl Index {
         let (node, key) = (self.nodes.get_mut(number).unwrap_or(&mut self.pool), (departure(job), job.id));
         let has_cpus = job.suspension.is_none_or(|cause| cause == Suspension::Sliced);
         if present {
-            let resources =
-                Resources { cpus: if has_cpus { share.resources.cpus } else { 0 }, ..share.resources.clone() };
+            let cpus = if has_cpus { share.resources.cpus } else { 0 };
+            let resources = node.room.footprint(Resources { cpus, ..share.resources.clone() });
             let (spec, partition) = (job.spec.clone(), job.partition.clone().unwrap_or_default());
             node.tenants.insert(
                 key,
@@ -388,7 +388,11 @@ impl State {
             nodes: nodes.iter().map(|node| self.node_entry(node)).collect(),
             node_numbers: nodes.iter().enumerate().map(|(number, node)| (node.name.clone(), number)).collect(),
             job_tokens: self.receipts.iter().map(|receipt| ((receipt.uid, receipt.token), receipt.job)).collect(),
-            pool: NodeEntry { room: Room::empty(self.config.licenses()), usable: true, ..NodeEntry::default() },
+            pool: NodeEntry {
+                room: Room::new(self.config.licenses(), Arc::default()),
+                usable: true,
+                ..NodeEntry::default()
+            },
             cpus: nodes.iter().map(|node| node.resources.cpus).sum(),
             open: FixedBitSet::with_capacity(nodes.len()),
             preempt_by: self.config.preempt_by(),
@@ -434,7 +438,11 @@ impl State {
         if !self.config.settings.count_memory {
             capacity.memory_mb = BOUNDLESS;
         }
-        NodeEntry { room: Room::empty(capacity), usable: self.is_usable(node), ..NodeEntry::default() }
+        NodeEntry {
+            room: Room::new(capacity, node.devices.clone()),
+            usable: self.is_usable(node),
+            ..NodeEntry::default()
+        }
     }
 
     pub(super) fn is_usable(&self, node: &NodeConfig) -> bool {

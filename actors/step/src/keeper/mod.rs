@@ -167,7 +167,8 @@ impl Keeper {
             self.tools.watch(&actor, Interest::READABLE | Interest::WRITABLE)?;
             self.tools.actor = Some(actor);
             let containment = self.tools.cgroups.as_ref().map_or(Containment::Procfs, Cgroups::containment);
-            self.tools.tell(&FromKeeper::Hello(self.incarnation, containment));
+            let guards_devices = self.tools.cgroups.as_ref().is_some_and(Cgroups::guards_devices);
+            self.tools.tell(&FromKeeper::Hello { incarnation: self.incarnation, containment, guards_devices });
             self.parts.values().for_each(|part| part.introduce(&mut self.tools));
             self.tools.tell(&FromKeeper::Adopted);
         }

@@ -120,6 +120,7 @@ impl Part {
             job_memory_bytes: plan.job_memory_bytes,
             step_memory_bytes: plan.step_memory_bytes,
             cpus: plan.cpus.clone(),
+            denied: plan.denied.clone(),
             tasks: plan.tasks.len(),
         };
         self.groups = tools.cgroups.as_mut().map(|cgroups| cgroups.take(&demands)).transpose()?;

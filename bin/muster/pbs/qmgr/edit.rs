@@ -8,9 +8,10 @@ use muster_schemas::{
     config::{
         Config, CustomResource, NodeConfig, PartitionConfig, PartitionState, Quota, Rules, Site, ValueKind, Whom,
     },
+    gres::Item,
     ids::Name,
     pbs::{self, Usage},
-    quota::Measure,
+    quota::{GPU, Measure},
     time::TimeLimit,
 };
 
@@ -209,6 +210,15 @@ fn set_node(node: &mut NodeConfig, site: &Site, setting: &Setting) -> Result<()>
         "resources_available" if ["arch", "host", "vnode"].contains(&resource) => {
             return Err(unsupported(&setting.name));
         }
+        "resources_available" if resource == pbs::GPUS => {
+            let (present, mut declared) = (node.resources.get(GPU), node.equipment.declared.clone());
+            let count = setting.amount(site, resource, present)?;
+            ensure!(count <= muster_schemas::limits::NODE_DEVICES as u64, "that is too many GPUs");
+            if count != present {
+                declared.retain(|item| &*item.name != "gpu");
+                node.declare([Item::new("gpu", "", count)].into_iter().chain(declared).collect());
+            }
+        }
         "resources_available" if pbs::resource(site, resource)?.1 == Usage::CountedOnNode => {
             let name = pbs::tracked_name(site, resource)?;
             node.resources.set(&name, setting.amount(site, resource, node.resources.get(&name))?);
@@ -287,7 +297,9 @@ fn create(config: &mut Config, Directive { kind, settings, .. }: &Directive, nam
             let is_plain = name.starts_with(|c: char| c.is_ascii_alphabetic())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
             ensure!(
-                is_plain && pbs::resource(&config.site, &name).is_err(),
+                is_plain
+                    && (*name == *pbs::GPUS || pbs::resource(&config.site, &name).is_err())
+                    && !["gpu", "shard"].contains(&&*name),
                 "the name is built in, or has other characters than letters, digits, '_' and '-'"
             );
             config.site.resources.insert(name, CustomResource { kind: ValueKind::Text, flags: String::new() });

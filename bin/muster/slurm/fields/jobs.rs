@@ -119,7 +119,20 @@ fn billed(
 ) -> String {
     let billing = (billing > 0).then(|| format!(",billing={billing}"));
     let licenses = job.spec.request.licenses.named.iter().map(|(name, count)| format!(",{name}={count}"));
-    [style.tres(resources, nodes)].into_iter().chain(billing).chain(licenses).collect()
+    [style.tres(resources, nodes)]
+        .into_iter()
+        .chain(billing)
+        .chain([super::gres::appended(resources)])
+        .chain(licenses)
+        .collect()
+}
+
+pub fn wishes(job: &Job) -> [(&'static str, String); 8] {
+    super::gres::wishes(job.spec.gres.as_deref(), job.spec.cpus_per_task_given.then(|| chunk(job).cpus_per_copy()))
+}
+
+fn wish(job: &Job, key: &str) -> String {
+    or_absent(wishes(job).into_iter().find(|(name, text)| *name == key && !text.is_empty()).map(|(_, text)| text))
 }
 
 pub fn requested(job: &Job, style: &Style) -> String {
@@ -159,7 +172,7 @@ fn rank(time: Option<Time>) -> i64 {
 #[rustfmt::skip]
 pub static FIELDS: &[Field<Job>] = &[
     field("Account", 'a', "ACCOUNT", |j, _| or_null(&j.spec.account)),
-    field("tres-per-node", 'b', "TRES_PER_NODE", |_, _| "N/A".into()),
+    field("tres-per-node", 'b', "TRES_PER_NODE", |j, _| wish(j, "TresPerNode")),
     field("MinCPUs", 'c', "MIN_CPUS", |j, _| min_cpus(j).to_string()),
     field("MinTmpDisk", 'd', "MIN_TMP_DISK", |j, s| s.megabytes(chunk(j).shape.tmp_mb)),
     field("EndTime", 'e', "END_TIME", |j: &Job, s| s.time_or(end_time(j), if j.started.is_some() { "NONE" } else { "N/A" })).ranked(|j, _| rank(end_time(j))),
@@ -248,7 +261,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("Wait4Switch", ' ', "WAIT4SWITCH", |j, _| duration::short(j.spec.request.switches.and_then(|(_, wait)| wait).unwrap_or(0).into())),
     field("Prefer", ' ', "PREFER", |j, _| or_null(&j.spec.request.preferred.text)),
     field("SLUID", ' ', "SLUID", |j, _| sluid(j.id, j.attempt)),
-    field("tres-per-task", ' ', "TRES_PER_TASK", |j, _| or_absent(j.spec.cpus_per_task_given.then(|| format!("cpu={}", chunk(j).cpus_per_copy())))),
+    field("tres-per-task", ' ', "TRES_PER_TASK", |j, _| wish(j, "TresPerTask")),
     // No job here can ask for these, and scripts that list them get what Slurm shows for one that has not.
     field("BoardsPerNode", ' ', "BOARDS_PER_NODE", |_, _| "0".into()),
     field("BurstBuffer", ' ', "BURST_BUFFER", |_, _| "(null)".into()),
@@ -256,10 +269,10 @@ pub static FIELDS: &[Field<Job>] = &[
     field("ClusterFeature", ' ', "CLUSTER_FEATURES", |_, _| "(null)".into()),
     field("Container", ' ', "CONTAINER", |_, _| "(null)".into()),
     field("ContainerID", ' ', "CONTAINERID", |_, _| "(null)".into()),
-    field("cpus-per-tres", ' ', "CPUS_PER_TRES", |_, _| "N/A".into()),
+    field("cpus-per-tres", ' ', "CPUS_PER_TRES", |j, _| wish(j, "CpusPerTres")),
     field("DelayBoot", ' ', "DELAY_BOOT", |_, _| "0:00".into()),
     field("MCSLabel", ' ', "MCSLABEL", |_, _| "(null)".into()),
-    field("mem-per-tres", ' ', "MEM_PER_TRES", |_, _| "N/A".into()),
+    field("mem-per-tres", ' ', "MEM_PER_TRES", |j, _| wish(j, "MemPerTres")),
     field("Network", ' ', "NETWORK", |_, _| "(null)".into()),
     field("NTPerBoard", ' ', "NTASKS_PER_BOARD", |_, _| "0".into()),
     field("Origin", ' ', "ORIGIN", |_, _| "NA".into()),
@@ -268,8 +281,8 @@ pub static FIELDS: &[Field<Job>] = &[
     field("SiblingsActive", ' ', "ACTIVE_SIBLINGS", |_, _| "NA".into()),
     field("SiblingsViable", ' ', "VIABLE_SIBLINGS", |_, _| "NA".into()),
     field("SPerBoard", ' ', "SOCKETS_PER_BOARD", |_, _| "0".into()),
-    field("tres-bind", ' ', "TRES_BIND", |_, _| "N/A".into()),
-    field("tres-freq", ' ', "TRES_FREQ", |_, _| "N/A".into()),
-    field("tres-per-job", ' ', "TRES_PER_JOB", |_, _| "N/A".into()),
-    field("tres-per-socket", ' ', "TRES_PER_SOCKET", |_, _| "N/A".into()),
+    field("tres-bind", ' ', "TRES_BIND", |j, _| wish(j, "TresBind")),
+    field("tres-freq", ' ', "TRES_FREQ", |j, _| wish(j, "TresFreq")),
+    field("tres-per-job", ' ', "TRES_PER_JOB", |j, _| wish(j, "TresPerJob")),
+    field("tres-per-socket", ' ', "TRES_PER_SOCKET", |j, _| wish(j, "TresPerSocket")),
 ];

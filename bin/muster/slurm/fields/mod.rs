@@ -2,6 +2,7 @@
 //! sorting.
 
 pub mod accounted;
+pub mod gres;
 pub mod jobs;
 pub mod layout;
 pub mod nodes;

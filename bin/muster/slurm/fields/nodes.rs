@@ -16,7 +16,7 @@ use muster_schemas::{
 use super::{
     Field,
     Kind::{Amount, Summary},
-    Style, field, or_null,
+    Style, field, gres, or_null,
 };
 
 pub struct Group {
@@ -112,7 +112,16 @@ pub fn complete_state(node: &NodeView) -> String {
 }
 
 pub fn partition_tres(total: &Resources, nodes: usize, style: &Style) -> String {
-    format!("{},billing={}", style.tres(total, nodes as u32), total.cpus)
+    format!("{},billing={}{}", style.tres(total, nodes as u32), total.cpus, gres::appended(total))
+}
+
+pub fn configured_tres(size: &Resources, style: &Style) -> String {
+    format!("cpu={0},mem={1},billing={0}{2}", size.cpus, style.megabytes(size.memory_mb), gres::appended(size))
+}
+
+pub fn allocated_tres(used: &Resources, style: &Style) -> String {
+    let all = || format!("cpu={},mem={}{}", used.cpus, style.megabytes(used.memory_mb), gres::appended(used));
+    (used.cpus > 0).then(all).unwrap_or_default()
 }
 
 pub fn reason(node: &NodeView) -> Option<&str> {
@@ -249,7 +258,7 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Nodes", 'D', "NODES", |g: &Group, _| g.nodes.len().to_string()).kind(Summary),
     field("Reason", 'E', "REASON", |g, _| g.first(|n| reason(n).unwrap_or("none").into())),
     field("NodeAIOT", 'F', "NODES(A/I/O/T)", |g: &Group, _| g.node_tally().iter().join("/")).kind(Summary),
-    field("Gres", 'G', "GRES", |_, _| "(null)".into()),
+    field("Gres", 'G', "GRES", |g, _| g.first(|node| or_null(&gres::configured(&node.config)))),
     field("TimeStamp", 'H', "TIMESTAMP", |g, s| g.first(|n| s.time_or(n.status.drain.as_ref().map(|drain| drain.since), "Unknown"))),
     field("PriorityJobFactor", 'I', "PRIO_JOB_FACTOR", |g, _| g.partition.policy.job_factor.to_string()),
     field("DefaultTime", 'L', "DEFAULTTIME", |g, _| g.partition.default_time.map_or("n/a".into(), limit)),
@@ -268,6 +277,6 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
     field("Comment", ' ', "COMMENT", |g, _| g.first(|n| or_null(&n.config.comment))),
     field("Extra", ' ', "EXTRA", |g, _| g.first(|n| or_null(&n.config.extra))),
-    field("GresUsed", ' ', "GRES_USED", |_, _| "(null)".into()),
+    field("GresUsed", ' ', "GRES_USED", |g, _| g.first(|node| or_null(&gres::used(node)))),
     field("StateComplete", ' ', "STATE", |g, _| g.first(|n| complete_state(n).to_lowercase())),
 ];

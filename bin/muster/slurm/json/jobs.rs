@@ -4,9 +4,11 @@ use muster_schemas::{ids::sluid, job::Job, request, text::hostlist};
 use serde_json::{Value, json};
 
 use super::{exit, joined, minutes, number, time};
-use crate::slurm::fields::{Style, jobs, steps::StepRow};
+use crate::slurm::fields::{Style, gres, jobs, steps::StepRow};
 
 pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
+    let [cpus_per_tres, memory_per_tres, bind, frequency, per_job, per_node, per_socket, per_task] =
+        jobs::wishes(job).map(|(_, text)| text);
     let (spec, owner, (memory, is_per_cpu)) = (&job.spec, &job.spec.owner, jobs::min_memory(job));
     let (request, chunk, streams) = (&spec.request, jobs::chunk(job), spec.batch.as_ref().map(|batch| &batch.streams));
     let folded = job.array.as_ref().filter(|part| part.is_folded).and_then(|_| jobs::array_tasks(job));
@@ -33,6 +35,9 @@ pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
         "cpus_per_task": number::<u64>(chunk.cpus_per_copy()), "tasks_per_node": number::<u32>(chunk.copies_per_node.unwrap_or(0)),
         "memory_per_cpu": number::<u64>(is_per_cpu.then_some(memory)), "memory_per_node": number::<u64>((!is_per_cpu).then_some(memory)),
         "required_nodes": hostlist::sorted(&request.required), "excluded_nodes": hostlist::sorted(&request.excluded),
+        "cpus_per_tres": cpus_per_tres, "memory_per_tres": memory_per_tres, "tres_bind": bind, "tres_freq": frequency,
+        "tres_per_job": per_job, "tres_per_node": per_node, "tres_per_socket": per_socket, "tres_per_task": per_task,
+        "gres_detail": job.shares.iter().map(|share| gres::of_share(share, None)).filter(|held| !held.is_empty()).collect::<Vec<_>>(),
         "tres_req_str": jobs::requested(job, style),
         "tres_alloc_str": job.started.map(|_| jobs::allocated(job, style)).unwrap_or_default(),
     });

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{joined, minutes, number, time, unlimited};
 use crate::slurm::fields::{
-    Style,
+    Style, gres,
     nodes::{self, Group},
 };
 
@@ -29,8 +29,8 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
         "operating_system": machine.system, "version": SLURM_VERSION, "boards": 1, "sockets": config.sockets,
         "cores": config.cores_per_socket, "threads": config.threads_per_core, "cpus": size.cpus, "effective_cpus": size.cpus,
         "real_memory": size.memory_mb, "temporary_disk": config.tmp_mb, "weight": config.weight, "partitions": member_of,
-        "features": config.labels, "active_features": config.labels, "gres": "", "gres_used": "",
-        "tres": format!("cpu={0},mem={1},billing={0}", size.cpus, style.megabytes(size.memory_mb)),
+        "features": config.labels, "active_features": config.labels, "gres": gres::configured(config), "gres_used": gres::used(node),
+        "tres": nodes::configured_tres(size, style), "tres_used": nodes::allocated_tres(&node.allocated, style),
     });
     let state = json!({
         "state": nodes::complete_state(node).split('+').collect::<Vec<_>>(), "reason": nodes::reason(node).unwrap_or_default(),
@@ -99,7 +99,7 @@ pub fn group(group: &Group, all: &[NodeView], style: &Style) -> Option<Value> {
         "cpus": joined(cpus), "memory": joined([range(|node| node.config.resources.memory_mb), memory]),
         "sockets": range(|node| node.config.sockets.into()), "cores": range(|node| node.config.cores_per_socket.into()),
         "threads": range(|node| node.config.threads_per_core.into()), "disk": range(|node| node.config.tmp_mb),
-        "weight": range(|node| node.config.weight.into()), "gres": {"total": "", "used": ""},
+        "weight": range(|node| node.config.weight.into()), "gres": {"total": gres::configured(config), "used": group.nodes.first().map(gres::used)},
         "features": {"total": config.labels.join(","), "active": config.labels.join(",")}, "comment": config.comment, "extra": config.extra,
         "reason": {"description": nodes::reason(first).unwrap_or_default(), "time": status.drain.as_ref().map_or(0, |drain| drain.since.seconds())},
         "reason_set_by_user": status.drain.as_ref().map_or("", |drain| &drain.user),

@@ -12,9 +12,19 @@ use muster_schemas::{
     text::{duration, hostlist},
 };
 
-use crate::slurm::fields::{Style, jobs, nodes, or_null, steps::StepRow};
+use crate::slurm::fields::{Style, gres, jobs, nodes, or_null, steps::StepRow};
 
-pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
+fn set_only(pairs: impl IntoIterator<Item = (&'static str, impl AsRef<str>)>) -> impl Iterator<Item = String> {
+    pairs
+        .into_iter()
+        .filter(|(_, text)| !text.as_ref().is_empty())
+        .map(|(key, text)| format!("{key}={}", text.as_ref()))
+}
+
+/// With `nodes`, it has the details.
+pub fn job(job: &Job, nodes: Option<&[NodeView]>, style: &Style) -> Vec<String> {
+    let (with_details, config_of) =
+        (nodes.is_some(), |name| Some(&nodes?.iter().find(|node| node.config.name == name)?.config));
     let (spec, owner, request, chunk) = (&job.spec, &job.spec.owner, &job.spec.request, jobs::chunk(job));
     let time = |time| style.time_or(time, "Unknown");
     let throttle = job.throttle().map(|most| format!(" ArrayTaskThrottle={most}")).unwrap_or_default();
@@ -96,9 +106,13 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             jobs::or_any(chunk.shape.copies_per_core)
         ),
     ]);
-    let shares = job.shares.iter().filter(|_| with_details);
+    let (shares, held) =
+        (job.shares.iter().filter(|_| with_details), muster_schemas::gres::items(&request::total(&job.shares)));
+    let held = held.iter().map(|item| format!("{}:{}", item.label(), item.count)).join(",");
+    lines.extend(set_only([("JOB_GRES", held)]).filter(|_| with_details));
     lines.extend(shares.map(|share| {
-        format!("  Nodes={} CPU_IDs={} Mem={} GRES=", share.node, share.cpu_ids, share.resources.memory_mb)
+        let held = gres::of_share(share, config_of(share.node.clone()));
+        format!("  Nodes={} CPU_IDs={} Mem={} GRES={held}", share.node, share.cpu_ids, share.resources.memory_mb)
     }));
     lines.extend([
         format!(
@@ -136,7 +150,7 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
         ("Extra", &spec.extra),
         ("WCKey", &spec.wckey),
     ];
-    lines.extend(remarks.iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| format!("{key}={text}")));
+    lines.extend(set_only(remarks));
     if spec.batch.is_some() {
         lines.extend([
             format!("StdErr={}", jobs::file(job, |streams| streams.error.as_ref())),
@@ -144,7 +158,7 @@ pub fn job(job: &Job, with_details: bool, style: &Style) -> Vec<String> {
             format!("StdOut={}", jobs::file(job, |streams| Some(&streams.output))),
         ]);
     }
-    lines.extend(spec.cpus_per_task_given.then(|| format!("TresPerTask=cpu={}", chunk.cpus_per_copy())));
+    lines.extend(set_only(jobs::wishes(job)));
     lines.extend(spec.mail.iter().map(|mail| {
         format!(
             "MailUser={} MailType={}",
@@ -161,7 +175,8 @@ pub fn step(row: &StepRow, style: &Style) -> Vec<String> {
     let StepRow { job, step } = row;
     let (resources, limit) = (request::total(&step.shares), duration::limit(step.spec.time_limit, duration::long));
     let distribution = row.distribution();
-    vec![
+    let wishes = step.spec.request.gres.as_deref().into_iter().flat_map(|asked| gres::wishes(Some(asked), None));
+    [
         format!("StepId={} UserId={} StartTime={} TimeLimit={limit}", row.id(), job.uid(), style.time(step.started)),
         format!(
             "State={} Partition={} NodeList={}",
@@ -176,14 +191,17 @@ pub fn step(row: &StepRow, style: &Style) -> Vec<String> {
             request::task_count(&step.shares),
             step.spec.name
         ),
-        format!("TRES={}", style.tres(&resources, step.shares.len() as u32)),
+        format!("TRES={}{}", style.tres(&resources, step.shares.len() as u32), gres::appended(&resources)),
         "ResvPorts=(null)".into(),
         format!("CPUFreqReq=Default Dist={distribution}"),
         format!("SrunHost:Pid={}", if step.spec.client.is_empty() { "(null):0" } else { &step.spec.client }),
     ]
+    .into_iter()
+    .chain(set_only(wishes.map(|(key, text)| (if key == "TresPerJob" { "TresPerStep" } else { key }, text))))
+    .collect()
 }
 
-pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> Vec<String> {
+pub fn node(node: &NodeView, partitions: &[PartitionConfig], with_details: bool, style: &Style) -> Vec<String> {
     let NodeView { config, status, allocated, load, .. } = node;
     let (Resources { cpus, memory_mb, .. }, machine) =
         (&config.resources, status.inventory.clone().unwrap_or_default());
@@ -193,14 +211,12 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
     let member_of =
         partitions.iter().filter(|partition| partition.nodes.contains(&config.name)).map(|partition| &partition.name);
     let time = |time| style.time_or(status.inventory.as_ref().and(Some(time)), "None");
-    let used =
-        (allocated.cpus > 0).then(|| format!("cpu={},mem={}", allocated.cpus, style.megabytes(allocated.memory_mb)));
     let mut lines = vec![
         format!("NodeName={} Arch={} CoresPerSocket={} ", config.name, machine.architecture, config.cores_per_socket),
         format!("CPUAlloc={} CPUEfctv={cpus} CPUTot={cpus} CPULoad={cpu_load}", allocated.cpus),
         format!("AvailableFeatures={features}"),
         format!("ActiveFeatures={features}"),
-        "Gres=(null)".into(),
+        format!("Gres={}", or_null(&gres::configured(config))),
         format!("NodeAddr=127.0.0.1 NodeHostName={} Version={SLURM_VERSION}", machine.host),
         format!("OS={} ", machine.system),
         format!(
@@ -216,9 +232,20 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
         ),
         format!("Partitions={} ", member_of.format(",")),
         format!("BootTime={} SlurmdStartTime={}", time(machine.booted), time(machine.daemon_started)),
-        format!("CfgTRES=cpu={cpus},mem={},billing={cpus}", style.megabytes(*memory_mb)),
-        format!("AllocTRES={}", used.unwrap_or_default()),
+        format!("CfgTRES={}", nodes::configured_tres(&config.resources, style)),
+        format!("AllocTRES={}", nodes::allocated_tres(allocated, style)),
     ];
+    if with_details {
+        let found = config.devices.iter().zip(0..).filter_map(|(gpu, index)| {
+            let (uuid, files) = (gpu.uuid.as_ref()?, gpu.files.join(","));
+            Some(format!(
+                "  GPU={index} Type={} Memory={}M UUID={uuid} File={files} CPU_IDs={}",
+                gpu.kind, gpu.memory_mb, gpu.cpus
+            ))
+        });
+        let used = ["GresDrain=N/A".into(), format!("GresUsed={}", or_null(&gres::used(node)))];
+        lines.splice(5..5, used.into_iter().chain(found));
+    }
     let signature =
         status.drain.as_ref().map(|drain| format!(" [{}@{}]", drain.user, style.time(drain.since))).unwrap_or_default();
     lines.extend(nodes::reason(node).map(|reason| format!("Reason={reason}{signature}")));
@@ -231,7 +258,7 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
     );
     lines.extend(node.reservation.iter().map(|(name, _)| format!("ReservationName={name}")));
     let remarks = [("Comment", &config.comment), ("Extra", &config.extra)];
-    lines.extend(remarks.iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| format!("{key}={text}")));
+    lines.extend(set_only(remarks));
     lines
 }
 
@@ -252,7 +279,10 @@ pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style)
         admitted("Accounts", &access.accounts, &access.denied_accounts),
         admitted("Qos", &access.qos, &access.denied_qos),
     );
-    let policy = &partition.policy;
+    let (policy, per_gpu) = (&partition.policy, partition.per_gpu);
+    let defaults = [("DefCpuPerGPU", per_gpu.cpus.into()), ("DefMemPerGPU", per_gpu.memory_mb)];
+    let defaults =
+        defaults.into_iter().filter(|(_, amount)| *amount > 0).map(|(key, amount)| (key, amount.to_string()));
     let alternate = partition.alternate.as_ref().map(|name| format!(" Alternate={name}")).unwrap_or_default();
     let overtime =
         partition.overtime.map_or("NONE".into(), |more| duration::limit(more, |seconds| (seconds / 60).to_string()));
@@ -296,7 +326,7 @@ pub fn partition(partition: &PartitionConfig, nodes: &[NodeView], style: &Style)
             partition.state.name(),
             total.cpus
         ),
-        "JobDefaults=(null)".into(),
+        format!("JobDefaults={}", or_null(&set_only(defaults).join(","))),
         format!("{} {}", memory("Def", partition.default_memory), memory("Max", partition.max_memory)),
         format!("TRES={}", nodes::partition_tres(&total, count, style)),
     ]

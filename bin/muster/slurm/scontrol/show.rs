@@ -56,7 +56,8 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
                     jobs.0.iter().map(|job| json::job(job, &cluster, &style)),
                 );
             }
-            (jobs.0.iter().map(|job| records::job(job, options.details, &style)).collect(), "No jobs in the system")
+            let nodes = options.details.then(|| named_nodes(None)).transpose()?.map(|all| all.nodes);
+            (jobs.0.iter().map(|job| records::job(job, nodes.as_deref(), &style)).collect(), "No jobs in the system")
         }
         (Some("steps"), notation) => {
             let (listing, selectors) = list(name, true, options)?;
@@ -84,7 +85,10 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
                     nodes.iter().map(|node| json::node(node, &partitions, &style)),
                 );
             }
-            (nodes.iter().map(|node| records::node(node, &partitions, &style)).collect(), "No nodes in the system")
+            (
+                nodes.iter().map(|node| records::node(node, &partitions, options.details, &style)).collect(),
+                "No nodes in the system",
+            )
         }
         (Some("partitions" | "partitionname"), notation) => {
             let Nodes { cluster, nodes, mut partitions } =

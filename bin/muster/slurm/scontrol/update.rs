@@ -193,7 +193,7 @@ fn write_resize_scripts(id: JobId) -> Result<()> {
 fn update_nodes(names: &str, settings: Settings) -> Result<u8> {
     let (mut state, mut reason, mut resume_after_seconds, mut described) = (None, None, None, Settings::new());
     for (key, value) in settings {
-        match keyword(&key, "State Reason ResumeAfter Weight Features AvailableFeatures Comment Extra") {
+        match keyword(&key, "State Reason ResumeAfter Weight Features AvailableFeatures Gres Comment Extra") {
             Some("State") if let Some(named) = keyword(&value, "drain down fail failing resume undrain idle") => {
                 state = Some(named)
             }

@@ -123,19 +123,27 @@ fn read_components(arguments: Vec<OsString>) -> Result<Vec<Component>> {
 fn read_options(mut options: Options, given: &Given<Options>, offset: u32) -> Result<Options> {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let is_inside = options.job.is_some() || given.has("jobid") || is_set("SLURM_JOB_ID") || is_set("SLURM_JOBID");
-    let follows_density = given.has("ntasks-per-node") || (given.has("nodes") && is_set("SLURM_NTASKS_PER_NODE"));
+    let follows_density = given.has("ntasks-per-node")
+        || given.has("ntasks-per-gpu")
+        || (given.has("gpus") && given.has("gpus-per-task"))
+        || (given.has("nodes") && is_set("SLURM_NTASKS_PER_NODE"));
     let options_job_is_open = options.job.is_none();
     let source = |name: String| match &*name {
         "SLURM_JOB_NAME"
         | "SLURM_JOB_NUM_NODES"
         | "SLURM_MEM_PER_NODE"
         | "SLURM_MEM_PER_CPU"
+        | "SLURM_MEM_PER_GPU"
+        | "SLURM_CPUS_PER_GPU"
+        | "SLURM_NTASKS_PER_GPU"
+        | "SLURM_TRES_BIND"
         | "SLURM_TIMELIMIT"
         | "SLURM_EXCLUSIVE"
             if is_inside =>
         {
             None
         }
+        of_gpus if is_inside && of_gpus.starts_with("SLURM_GPUS") => None,
         "SLURM_NTASKS" | "SLURM_NPROCS" if follows_density => None,
         "SLURM_NTASKS_PER_NODE" if given.has("ntasks") => None,
         "SLURM_JOB_ID" | "SLURM_JOBID" => options_job_is_open.then_some(name),
@@ -193,6 +201,7 @@ fn step_request(options: &Options) -> StepRequest {
         skipped_nodes: resources.skipped_nodes,
         overcommit: resources.overcommit,
         pack: options.pack,
+        gres: resources.asked_gres(),
     }
 }
 

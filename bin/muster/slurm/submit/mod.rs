@@ -4,6 +4,7 @@ pub mod allocation;
 pub mod context;
 pub mod directives;
 pub mod grammar;
+pub mod gres;
 mod resources;
 mod table;
 
@@ -145,6 +146,18 @@ pub fn base_name(program: &OsString) -> String {
 }
 
 impl Options {
+    /// The last word on memory wins, wherever the others were said.
+    fn set_memory(&mut self, memory: Option<Memory>, per_gpu_mb: u64) -> Result<()> {
+        (self.memory, self.resources.gres.memory_per_gpu_mb) = (memory, per_gpu_mb);
+        Ok(())
+    }
+
+    /// So does the last on CPUs.
+    fn set_cpus(&mut self, per_task: Option<u32>, per_gpu: u32) -> Result<()> {
+        (self.resources.cpus_per_task, self.resources.gres.cpus_per_gpu) = (per_task, per_gpu);
+        Ok(())
+    }
+
     pub fn work_dir(&self) -> Result<String> {
         match &self.work_dir {
             Some(given) => Ok(std::path::absolute(given).context("cannot use --chdir")?.to_string_lossy().into_owned()),
@@ -164,6 +177,10 @@ impl Options {
             }
         }
         if matches!(self.distribution, Distribution::Arbitrary(_)) {
+            ensure!(
+                self.job.is_some() || self.resources.gres.pooled().is_none(),
+                "--gpus is incompatible with --distribution=arbitrary"
+            );
             ensure!(!given.has("nodes"), "--nodes is incompatible with --distribution=arbitrary");
             self.resources.tasks.take_if(|_| !given.has("ntasks") && self.job.is_some());
             self.for_steps.push(("SLURM_ARBITRARY_NODELIST", self.resources.required.join(",")));
@@ -174,6 +191,7 @@ impl Options {
             }
             self.distribution = self.resources.lay_out()?;
         }
+        self.resources.reconcile_gres(self.job.is_some())?;
         self.resources.reconcile(command, self.quiet)
     }
 
@@ -215,6 +233,7 @@ impl Options {
             cancel_if_hopeless: self.cancel_if_hopeless,
             warning_signal: self.warning_signal,
             profiling: self.profiling.clone(),
+            gres: self.resources.asked_gres(),
             cpus_per_task_given: self.resources.cpus_per_task.is_some(),
             ..JobSpec::default()
         };
@@ -256,7 +275,13 @@ pub fn join_components(mut components: Vec<Submit>) -> Result<Submit> {
 }
 
 pub fn check_exclusions(given: &Given<Options>) -> Result<()> {
-    for (one, other) in [("mem", "mem-per-cpu"), ("exclusive", "oversubscribe")] {
+    for (one, other) in [
+        ("mem", "mem-per-cpu"),
+        ("mem", "mem-per-gpu"),
+        ("mem-per-cpu", "mem-per-gpu"),
+        ("cpus-per-task", "cpus-per-gpu"),
+        ("exclusive", "oversubscribe"),
+    ] {
         ensure!(!(given.has(one) && given.has(other)), "--{one} and --{other} are mutually exclusive");
     }
     Ok(())

@@ -32,6 +32,7 @@ pub struct ResourceOptions {
     pub contiguous: bool,
     pub shape: Shape,
     pub licenses: Resources,
+    pub gres: muster_schemas::gres::Asked,
     pub switches: Option<(u32, Option<u32>)>,
     pub spread: bool,
     pub fewest_nodes: bool,
@@ -98,7 +99,7 @@ impl ResourceOptions {
         let nodes = self.nodes.or((named > 1 && self.tasks.is_none()).then_some(NodeRange { min: named, max: named }));
         let nodes = nodes.or(self.tasks.filter(|_| self.spread).map(|tasks| NodeRange { min: 1, max: tasks }));
         let (copies_per_node, node_counts) = (self.tasks_per_node, self.node_counts.clone());
-        let chunk = Chunk {
+        let mut chunk = Chunk {
             copies: self.tasks,
             copies_per_node,
             nodes,
@@ -107,8 +108,9 @@ impl ResourceOptions {
             node_counts,
             host: None,
             shape: self.shape,
-            labels: Vec::new(),
+            ..Chunk::default()
         };
+        self.gres.shape(&mut chunk);
         let chunks = match distribution {
             Distribution::Arbitrary(layout) => (layout.iter().sorted().dedup_with_count())
                 .map(|(copies, host)| Chunk { copies: Some(copies as u32), host: Some(host.clone()), ..chunk.clone() })

@@ -1,6 +1,6 @@
 //! The one table of the options of `sbatch`, `srun` and `salloc`.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use muster::options::{Command, Opt, flag, hint, items, optional, put, value};
 use muster::users;
 use muster_schemas::{
@@ -17,6 +17,7 @@ use nix::libc::SIGTERM;
 use super::{
     Interrupt, Options,
     grammar::{self, count, yes_or_no},
+    gres,
 };
 use crate::slurm::{signals, values};
 
@@ -27,10 +28,9 @@ const BATCH_AND_RUN: &[&str] = &["sbatch", "srun"];
 const INTERACTIVE: &[&str] = &["srun", "salloc"];
 
 const UNSUPPORTED: &str = "async batch bb bbf bcast-exclude cluster-constraint consolidate-segments container \
-    container-id container-type S,core-spec cpu-freq cpus-per-gpu delay-boot gpu-bind gpu-freq G,gpus gpus-per-node \
-    gpus-per-socket gpus-per-task gres-flags mcs-label mem-per-gpu mem-update network Z,no-allocate \
-    ntasks-per-gpu reboot resources resv-ports segment send-libs spread-segments stepmgr thread-spec \
-    tres-bind wait-for-children x11";
+    container-id container-type S,core-spec cpu-freq delay-boot mcs-label mem-update network Z,no-allocate \
+    reboot resources resv-ports segment send-libs spread-segments stepmgr thread-spec \
+    wait-for-children x11";
 
 const fn command(name: &'static str, prefix: &'static str, operands: &'static str) -> Command<Options> {
     Command {
@@ -59,11 +59,6 @@ fn seconds(text: &str, default: u64) -> Result<u64> {
     } else {
         digits::<u32>(text).map(u64::from).with_context(|| format!("\"{text}\" is not a number of seconds"))
     }
-}
-
-fn only(text: &str, supported: &str) -> Result<()> {
-    ensure!(text.eq_ignore_ascii_case(supported), "\"{text}\" is not supported, only {supported}");
-    Ok(())
 }
 
 fn open_mode(options: &mut Options, mode: &str) -> Result<()> {
@@ -124,8 +119,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.shape.cores_per_socket, count(v)?)),
     value("cpu-bind", "type", "none, threads, cores, sockets, ldoms, map_cpu:LIST or mask_cpu:LIST; verbose").only(RUN).or(&["cpu_bind"]).from(&["*_CPU_BIND"])
         .does(|o, v| grammar::cpu_binding(&mut o.binding, v)),
+    value("cpus-per-gpu", "n", "number of CPUs for each GPU").from(&["*_CPUS_PER_GPU"])
+        .does(|o, v| o.set_cpus(None, count(v)?)),
     value("c,cpus-per-task", "ncpus", "number of CPUs for each task").from(&["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK"]).failing_with(1)
-        .does(|o, v| put(&mut o.resources.cpus_per_task, count(v)?)),
+        .does(|o, v| o.set_cpus(Some(count(v)?), 0)),
     value("deadline", "time", "remove the job if it cannot end by then")
         .does(|o, v| put(&mut o.deadline, values::time(v, Lean::Future)?)),
     value("d,dependency", "type:jobid", "defer the job until this holds").from(&["SLURM_DEPENDENCY"]).failing_with(1)
@@ -158,8 +155,22 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.export.from_login, true)),
     value("gid", "group", "run in this group").only(BATCH)
         .does(|o, v| put(&mut o.group, users::find_groups(v)?.pop())),
-    value("gres", "list", "only none").from(&["*_GRES"])
-        .does(|_, v| only(v, "none")),
+    value("gpu-bind", "type", "[verbose,] closest, map_gpu:LIST, mask_gpu:LIST, per_task:N, single:N or none").from(&["*_GPU_BIND"])
+        .does(|o, v| put(&mut o.resources.gres.binding, Some(v.parse()?))),
+    value("gpu-freq", "clocks", "[memory=]low, medium, highm1, high or MHz; verbose").from(&["*_GPU_FREQ"])
+        .does(|o, v| put(&mut o.resources.gres.frequency, gres::frequency(v)?)),
+    value("G,gpus", "[type:]n", "number of GPUs in all").from(&["*_GPUS"]).failing_with(1)
+        .does(|o, v| put(&mut o.resources.gres.gpus, gres::gpus(v)?)),
+    value("gpus-per-node", "[type:]n", "number of GPUs on each node").from(&["*_GPUS_PER_NODE"]).failing_with(1)
+        .does(|o, v| put(&mut o.resources.gres.gpus_per_node, gres::gpus(v)?)),
+    value("gpus-per-socket", "[type:]n", "number of GPUs for each of --sockets-per-node").from(&["*_GPUS_PER_SOCKET"]).failing_with(1)
+        .does(|o, v| put(&mut o.resources.gres.gpus_per_socket, gres::gpus(v)?)),
+    value("gpus-per-task", "[type:]n", "number of GPUs for each task").from(&["*_GPUS_PER_TASK"]).failing_with(1)
+        .does(|o, v| put(&mut o.resources.gres.per_task, gres::gpus(v)?)),
+    value("gres", "name[:type][:n],...", "generic resources on each node; none; help").from(&["SLURM_STEP_GRES", "*_GRES"]).failing_with(1)
+        .does(|o, v| gres::list(&mut o.resources, v)),
+    value("gres-flags", "flags", "disable-binding, allow-task-sharing or multiple-tasks-per-sharing, as is always so").from(&["*_GRES_FLAGS"])
+        .does(|_, v| gres::flags(v)),
     value("het-group", "offsets", "run in these components of the job").only(RUN).or(&["pack-group"])
         .does(|o, v| put(&mut o.resources.groups, v.parse::<IndexSet>()?)),
     value("hint", "type", "multithread; or nomultithread, compute_bound or memory_bound for one thread in a core").from(&["SBATCH_HINT", "SALLOC_HINT", "SLURM_HINT"]).failing_with(1)
@@ -191,11 +202,13 @@ const TABLE: &[Opt<Options>] = &[
     value("mail-user", "address", "whom to notify")
         .does(|o, v| put(&mut o.mail.address, v)),
     value("mem", "size", "memory on each node; 0 is all of it").from(&["*_MEM_PER_NODE"])
-        .does(|o, v| put(&mut o.memory, Memory::PerNode(size::parse_megabytes(v)?))),
+        .does(|o, v| o.set_memory(Some(Memory::PerNode(size::parse_megabytes(v)?)), 0)),
     value("mem-bind", "type", "none, local, rank, map_mem:LIST or mask_mem:LIST; prefer; verbose").or(&["mem_bind"]).from(&["*_MEM_BIND"])
         .does(|o, v| grammar::memory_binding(&mut pass_on(o, "SLURM_MEM_BIND", v).binding, v)),
     value("mem-per-cpu", "size", "memory for each CPU").from(&["*_MEM_PER_CPU"])
-        .does(|o, v| put(&mut o.memory, Memory::PerCpu(size::parse_megabytes(v)?))),
+        .does(|o, v| o.set_memory(Some(Memory::PerCpu(size::parse_megabytes(v)?)), 0)),
+    value("mem-per-gpu", "size", "memory for each GPU").from(&["*_MEM_PER_GPU"])
+        .does(|o, v| o.set_memory(None, size::parse_megabytes(v)?)),
     value("mincpus", "n", "at least this many CPUs on each node")
         .does(|o, v| put(&mut o.resources.shape.cpus, count(v)?)),
     value("mpi", "type", "how tasks find each other: auto, none, pmi2 or pmix; list shows them").only(RUN).from(&["*_MPI_TYPE"])
@@ -224,6 +237,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.tasks, count(v)?)),
     value("ntasks-per-core", "n", "at most this many tasks on a core").from(&["SLURM_NTASKS_PER_CORE"]).failing_with(1)
         .does(|o, v| put(&mut o.resources.shape.copies_per_core, count(v)?)),
+    value("ntasks-per-gpu", "n", "number of tasks for each GPU").from(&["SLURM_NTASKS_PER_GPU"]).failing_with(1)
+        .does(|o, v| put(&mut o.resources.gres.tasks_per_gpu, count(v)?)),
     value("ntasks-per-node", "n", "number of tasks on each node").or(&["tasks-per-node"]).from(&["SLURM_NTASKS_PER_NODE"]).failing_with(1)
         .does(|o, v| put(&mut o.resources.tasks_per_node, count(v)?)),
     value("ntasks-per-socket", "n", "at most this many tasks on a socket").failing_with(1)
@@ -300,8 +315,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.shape.tmp_mb, size::parse_megabytes(v)?)),
     value("treewidth", "n", "a hint, with no effect").only(RUN)
         .does(hint),
-    value("tres-per-task", "cpu=n", "the same as --cpus-per-task").from(&["SBATCH_TRES_PER_TASK", "SALLOC_TRES_PER_TASK"])
-        .does(|o, v| put(&mut o.resources.cpus_per_task, count(v.strip_prefix("cpu=").or(v.strip_prefix("cpu:")).context("only cpu=N is supported")?)?)),
+    value("tres-bind", "gres/gpu:type", "the same as --gpu-bind").from(&["*_TRES_BIND"])
+        .does(|o, v| gres::tres_binding(&mut o.resources, v)),
+    value("tres-per-task", "list", "such as cpu=4,gres/gpu=1").from(&["SBATCH_TRES_PER_TASK", "SALLOC_TRES_PER_TASK", "SRUN_TRES_PER_TASK"])
+        .does(|o, v| gres::per_task(&mut o.resources, v)),
     value("uid", "user", "for administrators: run as this user").only(BATCH)
         .does(|o, v| put(&mut o.for_user, users::find(v)?)),
     flag("u,unbuffered", "do not wait for whole lines").only(RUN).from(&["*_UNBUFFEREDIO"])
