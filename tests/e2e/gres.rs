@@ -104,7 +104,7 @@ fn limits_and_billing_count_gpus() {
     cluster.ok("sbatch -t10 -A lab -G2 --wrap 'sleep 600'; sbatch -A lab -G2 --wrap true");
     cluster.await_output("squeue -h -S i -o %r | xargs", "None AssocGrpGRES");
     assert!(cluster.sacct("1 -X", "AllocTRES").starts_with("billing=21,"));
-    assert!(cluster.ok("sshare -hP -A lab -o GrpTRESRaw,TRESRunMins").contains("gres/gpu="));
+    assert!(cluster.ok("sshare -nP -A lab -o GrpTRESRaw,TRESRunMins").contains("gres/gpu="));
 }
 
 #[test]

@@ -10,8 +10,8 @@ fn bad_input_is_refused_by_name() {
     for (script, cause, code) in [
         ("sbatch --bogus --wrap true", "unrecognized option '--bogus'", 255),
         ("sbatch --gres=gpu:1 --wrap true", "no node has gpu", 1),
-        ("sbatch -G1 --wrap true", "'-G' is not supported", 255),
-        ("SBATCH_GPUS=1 sbatch --wrap true", "SBATCH_GPUS", 255),
+        ("srun -Z true", "'-Z' is not supported", 255),
+        ("SBATCH_NETWORK=x sbatch --wrap true", "SBATCH_NETWORK", 255),
         ("sbatch -a 1-2 : -n1 --wrap true", "heterogeneous", 1),
         ("sbatch --mail-type=END --mail-user=-oops --wrap true", "not a mail address", 1),
         ("sbatch --n 1 --wrap true", "ambiguous", 255),
