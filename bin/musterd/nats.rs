@@ -2,14 +2,16 @@
 
 use std::{fs::File, os::unix::process::CommandExt, process::Command};
 
-use anyhow::{Context, Result};
-use muster_bus::{certificates, identity::Authority, seat::Seat};
-use muster_host::roles;
+use anyhow::{Context, Result, ensure};
+use muster_bus::{certificates, identity::Authority, mending, seat::Seat};
+use muster_host::{files, roles};
 use muster_schemas::directory::ClusterDir;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 pub fn exec(dir: &ClusterDir, lock: &File) -> Result<()> {
     let seat = Seat::load(dir)?;
+    let room = files::room(&seat.journal_dir()).or_else(|_| files::room(&dir.state("")))?;
+    ensure!(room >= mending::ROOM_TO_START_BYTES, "the disk of {} is full", seat.journal_dir().display());
     let (listens, authority) = (seat.endpoint.listens, Authority::of(seat)?);
     if listens {
         certificates::create_authority_if_missing(dir)?;

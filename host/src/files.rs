@@ -24,6 +24,9 @@ pub fn write_durably(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
+/// A controller takes no jobs while its disk has less free.
+pub const SPARE_DISK_BYTES: u64 = 64 << 20;
+
 /// The bytes that are free for anybody on the file system of `path`. None, if it is out of inodes.
 pub fn room(path: &Path) -> io::Result<u64> {
     let facts = nix::sys::statvfs::statvfs(path)?;

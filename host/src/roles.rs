@@ -121,6 +121,17 @@ pub fn spawn(dir: &ClusterDir, role: &Role) -> Result<Child> {
     command.spawn().with_context(|| format!("cannot run {}", program.display()))
 }
 
+/// Moves this process to the v2 cgroup that the running daemons have to themselves, as they do under systemd. What it
+/// starts from an administrator's shell then belongs to their unit, and not to that login.
+pub fn join_daemons(dir: &ClusterDir) {
+    let group_of =
+        |pid| Some(fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?.strip_prefix("0::")?.trim_end().to_owned());
+    let mut groups = known(dir).into_iter().flatten().filter_map(|role| group_of(holder(dir, &role)?));
+    if let Some(group) = groups.find(|group| group.ends_with("/muster-daemons")) {
+        let _ = fs::write(format!("/sys/fs/cgroup{group}/cgroup.procs"), "0");
+    }
+}
+
 /// Lets a daemon hold as many descriptors as it may. Returns the limit that it had.
 pub fn raise_file_limit() -> Result<u64> {
     use nix::sys::resource::{Resource, getrlimit, setrlimit};

@@ -55,9 +55,13 @@ pub struct Ran {
 pub struct Background(Option<Child>);
 
 impl Background {
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.0.as_ref().unwrap().id() as i32)
+    }
+
     /// The script must `exec` the command that is meant.
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.0.as_ref().unwrap().id() as i32), signal).unwrap();
+        kill(self.pid(), signal).unwrap();
     }
 
     pub fn finish(mut self) -> Ran {

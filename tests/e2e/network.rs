@@ -129,6 +129,16 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
+        self.hosts().for_each(|host| {
+            eprint!(
+                "{}",
+                if std::thread::panicking() {
+                    host.run("muster status | grep '^  '").out + "\n"
+                } else {
+                    String::new()
+                }
+            )
+        });
         let logs: String = self.hosts().map(|host| host.run("tail -n 12 $HOST/log/*.log").out).collect();
         let panics: String = self.hosts().map(|host| host.run("grep -A2 panicked $HOST/log/*.log").out).collect();
         if let Some(kept) = std::env::var_os("MUSTER_KEEP_LOGS") {

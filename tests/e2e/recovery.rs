@@ -156,3 +156,29 @@ fn a_command_inside_a_job_waits_for_the_gateway() {
     cluster.ok("muster up cluster");
     cluster.await_output("cat slurm-1.out", "asking\nran");
 }
+
+#[test]
+fn a_full_disk_refuses_submissions_and_mends_itself() {
+    crate::needs_namespaces!();
+    let network = crate::network::Network::start(&["head", "n1"], "");
+    let (head, node) = (network.host("head"), network.host("n1"));
+    head.ok(&format!("sbatch --wrap 'echo >started; {GATE}; exit 3'"));
+    network.home.await_file("started");
+    node.run("cat /dev/zero >n1/filler");
+    head.ok("sbatch --wrap 'echo waited'");
+    node.fails("muster status >&2", "has only 0M free");
+    head.run("cat /dev/zero >head/filler");
+    head.fails("sbatch --wrap true", "No space left on device");
+    // This commit is too large for what is left of the journal's last page.
+    let update = head.spawn("scontrol update job=1 Comment=$(printf %09000d 0)");
+    network.home.write("go", "");
+    wait_until("the job to end", || muster_host::processes::descendants(node.pids("keeper")[0]).is_empty());
+    head.fails("sbatch --wrap true", "No space left on device");
+    head.ok("rm head/filler");
+    node.ok("rm n1/filler");
+    update.finish();
+    head.await_output(
+        "sacct -nPX -o JobID,State,ExitCode | xargs; cat slurm-2.out",
+        "1|FAILED|3:0 2|COMPLETED|0:0\nwaited",
+    );
+}

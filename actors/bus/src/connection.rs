@@ -62,6 +62,7 @@ impl Credential {
         let options = ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| std::future::ready(sign(nonce)))
             .name(&self.name)
             .retain_servers_order();
+        let options = if self.is_pinned { options.ignore_discovered_servers() } else { options };
         let Some(authority) = self.authority.clone() else { return Ok(options) };
         let options = options.tls_first().add_root_certificates(authority).tls_server_name(certificates::SERVER_NAME);
         Ok(options.ping_interval(PING_INTERVAL).connection_timeout(Duration::from_secs(2)))

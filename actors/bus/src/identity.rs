@@ -32,6 +32,8 @@ const USER_SUBSCRIPTIONS: u32 = 1024;
 pub struct Credential {
     /// In the order in which to try them.
     pub servers: Vec<Address>,
+    /// It does not move to a server that it hears of later.
+    pub is_pinned: bool,
     /// The certificate to check theirs against. Unset: they are on loopback, without TLS.
     pub authority: Option<PathBuf>,
     pub site: String,
@@ -204,6 +206,18 @@ impl Authority {
             _ => permissions(&[">".into()], &[">".into()]),
         };
         self.mint(role.to_string(), claims, None)
+    }
+
+    /// For asking this host's own server about its health.
+    pub(crate) fn for_monitor(&self) -> Result<Credential> {
+        let (key, claims) =
+            (KeyPair::new_user(), permissions(&["$SYS.REQ.SERVER.*.HEALTHZ".into()], &["_INBOX.>".into()]));
+        let jwt = jwt(&self.system, &key.public_key(), "user", "monitor", claims, None)?;
+        Ok(Credential {
+            servers: vec![self.address()?],
+            is_pinned: true,
+            ..self.seat.credential("monitor".into(), jwt, key.seed()?)
+        })
     }
 
     pub fn for_host(&self, name: &Name, host: &Host) -> Result<String> {

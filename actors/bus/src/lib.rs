@@ -10,11 +10,13 @@ pub mod gateway;
 pub mod identity;
 pub mod joining;
 pub mod journal;
+pub mod mending;
 mod relay;
 mod roster;
 pub mod seat;
 mod service;
 pub mod stored;
+mod turns;
 mod vouching;
 mod wills;
 

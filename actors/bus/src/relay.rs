@@ -12,12 +12,16 @@ use async_nats::StatusCode;
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
 use muster_schemas::{
+    api::Refusal,
     codec,
     ids::Uid,
     subjects::{self, Subjects},
 };
 use serde::{Deserialize, Serialize};
-use tokio::{net::UnixStream, sync::mpsc};
+use tokio::{
+    net::UnixStream,
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+};
 
 use crate::{
     frames::{self, MAX_CLIENT_FRAME},
@@ -53,7 +57,12 @@ pub(crate) enum ToClient {
     Denied(String),
 }
 
-type Sessions = HashMap<u64, (Uid, mpsc::UnboundedSender<ToClient>)>;
+/// Replies past this, to a client that does not read them, are dropped. It would ask again.
+const UNREAD_BYTES: usize = 64 << 20;
+
+/// The permit stands for its size.
+type Unread = (ToClient, OwnedSemaphorePermit);
+type Sessions = HashMap<u64, (Uid, mpsc::UnboundedSender<Unread>, Arc<Semaphore>)>;
 
 /// Hands each reply to the session that asked, over whichever connection it came.
 pub(crate) struct Switchboard {
@@ -121,17 +130,20 @@ impl Switchboard {
         let mut tokens = message.subject.rsplit('.');
         let (tag, session) = (tokens.next()?.parse().ok()?, tokens.next()?.parse().ok()?);
         let addressee: Uid = tokens.nth(1)?.parse().ok()?;
+        let bytes = (message.payload.len() + size_of::<Unread>()) as u32;
         let frame = match message.status {
             Some(StatusCode::NO_RESPONDERS) => ToClient::Unheard(tag),
             _ => ToClient::Reply(tag, message.payload),
         };
         // A user can aim the reply to a request of their own at any session, under their own uid.
-        self.sessions().get(&session).filter(|(uid, _)| *uid == addressee)?.1.send(frame).ok()
+        let sessions = self.sessions();
+        let (_, replies, room) = sessions.get(&session).filter(|(uid, ..)| *uid == addressee)?;
+        replies.send((frame, room.clone().try_acquire_many_owned(bytes).ok()?)).ok()
     }
 
-    fn open_session(&self, uid: Uid) -> (u64, mpsc::UnboundedReceiver<ToClient>) {
+    fn open_session(&self, uid: Uid) -> (u64, mpsc::UnboundedReceiver<Unread>) {
         let (session, (sender, replies)) = (fastrand::u64(..), mpsc::unbounded_channel());
-        self.sessions().insert(session, (uid, sender));
+        self.sessions().insert(session, (uid, sender, Semaphore::new(UNREAD_BYTES).into()));
         (session, replies)
     }
 }
@@ -185,7 +197,7 @@ impl Relay {
     async fn carry_out(&self, uid: Uid, pid: i32, will: Envelope) {
         let (session, mut replies) = self.switchboard.open_session(uid);
         for _ in 0..WILL_TRIES {
-            let answered = async { while !matches!(replies.recv().await, Some(ToClient::Reply(..))) {} };
+            let answered = async { while !matches!(replies.recv().await, Some((ToClient::Reply(..), _))) {} };
             let refused = !matches!(self.forward(uid, session, 0, will.clone()).await, Ok(None));
             if refused || tokio::time::timeout(Duration::from_secs(1), answered).await.is_ok() {
                 break;
@@ -219,17 +231,30 @@ impl Relay {
         stream: UnixStream,
         (uid, pid): (Uid, i32),
         session: u64,
-        replies: &mut mpsc::UnboundedReceiver<ToClient>,
+        replies: &mut mpsc::UnboundedReceiver<Unread>,
         will: &mut Option<Envelope>,
     ) -> Result<()> {
         let mut frames = frames::asynchronous(stream, MAX_CLIENT_FRAME);
         loop {
             let answer = tokio::select! {
                 biased;
-                Some(reply) = replies.recv() => reply,
+                Some((reply, _)) = replies.recv() => reply,
                 frame = frames.next() => {
-                    let Some(Ok(frame)) = frame else { return Ok(()) };
-                    match codec::decode(&frame)? {
+                    let request = match frame {
+                        Some(Ok(frame)) => codec::decode(&frame).map_err(|problem| problem.to_string()),
+                        Some(Err(problem)) if problem.kind() == std::io::ErrorKind::InvalidData => Err(problem.to_string()),
+                        _ => return Ok(()),
+                    };
+                    let is_sound = |request: &FromClient| !matches!(request, FromClient::Request(_, envelope) if !subjects::is_valid_route(&envelope.route));
+                    let request = match request.and_then(|request| Some(request).filter(is_sound).ok_or("its subject is invalid".into())) {
+                        Ok(request) => request,
+                        Err(problem) => {
+                            let denial = ToClient::Denied(Refusal::Malformed(problem).to_string());
+                            let _ = frames.send(codec::encode(&denial)).await;
+                            return Ok(());
+                        }
+                    };
+                    match request {
                         FromClient::Request(tag, envelope) => match self.forward(uid, session, tag, envelope).await? {
                             Some(denial) => denial,
                             None => continue,

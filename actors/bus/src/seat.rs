@@ -114,7 +114,7 @@ impl Seat {
         let first = self.place().unwrap_or_else(|| fastrand::usize(..)) % servers.len();
         servers.rotate_left(first);
         let authority = self.endpoint.listens.then(|| self.dir.authority());
-        Credential { servers, authority, site: self.endpoint.site.clone(), name, jwt, seed }
+        Credential { servers, is_pinned: false, authority, site: self.endpoint.site.clone(), name, jwt, seed }
     }
 
     /// A controller signs its daemons' own. The daemons of another host share the one that it joined with.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    io::ErrorKind::{QuotaExceeded, StorageFull},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -248,6 +249,11 @@ impl StreamHandler<Order> for Steps {
             Order::Launch(launch) => {
                 let (key, owner) = (launch.step.key, launch.job.0.uid());
                 let plan = self.preparer.prepare(*launch, self.parts.contains_key(&key));
+                let is_full = |cause: &std::io::Error| matches!(cause.kind(), StorageFull | QuotaExceeded);
+                if plan.as_ref().is_err_and(|problem| problem.downcast_ref().is_some_and(is_full)) {
+                    // The job is not at fault. The scheduler repeats the order after each report that lacks it.
+                    return info_span!("job", id = %key.job).in_scope(|| warn!("{key} waits for room in the spool"));
+                }
                 self.track(key, owner, plan.as_ref().map(|plan| plan.brief.spooled.clone()).unwrap_or_default());
                 plan.map(Box::new).map_or_else(
                     |problem| {

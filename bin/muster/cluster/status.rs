@@ -3,8 +3,9 @@
 use std::{io::Write, time::Duration};
 
 use anyhow::Result;
+use itertools::Itertools;
 use muster_bus::client::{CallError, Client, Transport};
-use muster_host::roles;
+use muster_host::{files, roles};
 use muster_schemas::{
     api::{
         accounting::PingAccounting,
@@ -111,7 +112,13 @@ impl Health {
 }
 
 pub fn run(dir: &ClusterDir, json: bool) -> Result<u8> {
-    let (health, mut out) = (Health::check(dir, Duration::from_secs(3), |_| true), std::io::stdout().lock());
+    let (mut health, mut out) = (Health::check(dir, Duration::from_secs(3), |_| true), std::io::stdout().lock());
+    for path in [dir.state(""), dir.spool("")].into_iter().dedup_by(|a, b| files::room(a).ok() == files::room(b).ok()) {
+        if let Some(room) = files::room(&path).ok().filter(|room| *room < files::SPARE_DISK_BYTES) {
+            health.problems.push(format!("the disk of {} has only {}M free", path.display(), room >> 20));
+            health.healthy = false;
+        }
+    }
     if json {
         writeln!(out, "{}", serde_json::to_string_pretty(&health)?)?;
     } else {

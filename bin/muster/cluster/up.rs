@@ -185,6 +185,7 @@ pub fn start(seat: &Seat, config: &Config) -> Result<()> {
     let (begun, mut supervisor, mut is_configured, mut has_spoken) = (Instant::now(), None, !seat.is_head(), false);
     loop {
         if supervisor.is_none() && roles::holder(dir, &Role::Supervisor).is_none() {
+            roles::join_daemons(dir);
             supervisor = Some(roles::spawn(dir, &Role::Supervisor)?);
         }
         if supervisor.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {

@@ -6,6 +6,7 @@
 mod chores;
 mod hosts;
 mod requests;
+mod room;
 mod succession;
 
 use std::time::{Duration, Instant};
@@ -44,6 +45,7 @@ struct Scheduler {
     dir: ClusterDir,
     bus: Bus,
     journal: Journal,
+    journal_dir: std::path::PathBuf,
     seat: Seat,
     authority: Authority,
     /// With standbys: until when the last commit proves that this is still the scheduler.
@@ -57,6 +59,8 @@ struct Scheduler {
     /// A commit is under way, or about to be.
     busy: bool,
     will_ponder: bool,
+    /// By the wall clock.
+    flushed: Time,
     /// What goes out after the next commit.
     replies: Vec<Outgoing>,
     alarm: Option<(Time, SpawnHandle)>,
@@ -111,6 +115,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
         context.add_stream(followed.map(Followed));
         context.add_stream(futures::stream::iter([()]).chain(bus.reconnections()).map(|()| Reconnected));
         Scheduler {
+            flushed: core.state.newest_receipt().unwrap_or(core.now),
             core,
             waiters: Waiters::default(),
             users: Users::default(),
@@ -120,6 +125,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             bus,
             journal,
             lease: seat.is_replicated().then(Instant::now),
+            journal_dir: seat.journal_dir(),
             seat,
             authority,
             ready: Default::default(),
@@ -180,6 +186,10 @@ impl Scheduler {
 
     fn flush(&mut self, context: &mut Context<Self>) {
         self.core.now = Time::now();
+        // A clock that was set ages everything at once, while clients may still be asking about it.
+        if std::mem::replace(&mut self.flushed, self.core.now).seconds().abs_diff(self.core.now.seconds()) > 60 {
+            self.core.forgets_from = self.core.now + crate::state::State::RECEIPT_LIFE;
+        }
         self.core.run_timers();
         let begun = Instant::now();
         self.core.schedule();

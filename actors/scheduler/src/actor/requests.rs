@@ -41,6 +41,11 @@ impl Scheduler {
         core.refresh_standing();
         Some(match request.verb() {
             Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
+            Submit::VERB if let Some(refusal) = super::room::lack(core, &self.journal_dir, &request) => {
+                // It does not wait for a commit, which a full disk may be holding up.
+                self.bus.send(request.responder.refuse(refusal));
+                return None;
+            }
             Submit::VERB => request.answer(|uid, call| self.submit(uid, call)),
             Control::VERB => {
                 request.answer(|uid, call: Control| Ok(core.control(uid, &core.caller.groups.clone(), call)))

@@ -99,6 +99,8 @@ pub struct Core {
     heard: HashMap<Name, (Time, Load)>,
     /// For how many seconds each node has not been heard.
     silences: HashMap<Name, u32>,
+    /// No job or submission is forgotten before this.
+    pub forgets_from: Time,
     /// That of crontabs.
     pub zone: TimeZone,
     pub chores: Vec<Chore>,
@@ -130,6 +132,7 @@ impl Core {
             recent_specs: VecDeque::new(),
             heard: HashMap::new(),
             silences: HashMap::new(),
+            forgets_from: Time::default(),
             zone: TimeZone::UTC,
             chores: Vec::new(),
             counts: Diagnosis { since: now, ..Diagnosis::default() },

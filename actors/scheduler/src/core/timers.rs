@@ -48,7 +48,7 @@ impl Core {
         // Receipts go along with jobs; only the last few need an event of their own.
         let receipt = self.state.oldest_receipt().map(|at| at + 2 * State::RECEIPT_LIFE);
         let oldest = self.state.index.ended.first().map(|(ended, _)| *ended).into_iter().chain(receipt).min()?;
-        Some(oldest + self.min_job_age()? + FORGETTING_SLACK)
+        Some((oldest + self.min_job_age()? + FORGETTING_SLACK).max(self.forgets_from))
     }
 
     pub fn run_timers(&mut self) {

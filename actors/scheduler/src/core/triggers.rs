@@ -120,7 +120,7 @@ impl Core {
 
     fn pull(&self, trigger: &Trigger, conditions: &Conditions, is_reconfigured: bool) -> Option<(Time, String)> {
         use Happening::*;
-        let later = |time: Time| Time(time.0 + Time::from_seconds(trigger.offset_seconds.into()).0);
+        let later = |time: Time| Time(time.0.saturating_add(Time::from_seconds(trigger.offset_seconds.into()).0));
         let family = || trigger.job.into_iter().flat_map(|id| self.state.family(id));
         let job = || trigger.job.map(|id| id.to_string()).unwrap_or_default();
         let is_watched = |node: &Name| match trigger.job {

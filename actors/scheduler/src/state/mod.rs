@@ -149,6 +149,10 @@ impl State {
         self.worst_forgotten.get(&array).copied()
     }
 
+    pub fn newest_receipt(&self) -> Option<Time> {
+        self.receipts.back().map(|receipt| receipt.at)
+    }
+
     pub fn oldest_receipt(&self) -> Option<Time> {
         self.receipts.front().map(|receipt| receipt.at)
     }

@@ -8,6 +8,7 @@ mod child;
 mod mpi;
 mod part;
 mod prolog;
+mod renewal;
 mod shepherd;
 mod stdio;
 mod task;
@@ -33,6 +34,7 @@ use muster_schemas::{
     node::Containment,
 };
 use nix::sys::{
+    resource::{Resource, getrlimit},
     signal::{SigSet, Signal},
     signalfd::{SfdFlags, SignalFd},
 };
@@ -90,10 +92,11 @@ struct Keeper {
 }
 
 pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
-    let _lock = roles::claim(dir, &Role::Keeper(node.clone()))?;
+    let lock = roles::claim(dir, &Role::Keeper(node.clone()))?;
+    let file_limit = getrlimit(Resource::RLIMIT_NOFILE)?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let forker = child::Forker::new()?;
-    let handled: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
+    let handled: SigSet = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGHUP].into_iter().collect();
     handled.thread_block()?;
     let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     files::make_directory(&dir.spool(node), 0o755)?;
@@ -114,14 +117,15 @@ pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
     };
     tools.watch(&signals, Interest::READABLE)?;
     tools.watch(&listener, Interest::READABLE)?;
-    let incarnation = Incarnation(fastrand::u64(..));
+    let (incarnation, finished) = renewal::inheritance().unwrap_or((Incarnation(fastrand::u64(..)), VecDeque::new()));
+    let mut is_outdated = false;
     let mut keeper = Keeper {
         incarnation,
         tools,
         own_io: OwnIo::open(),
         parts: HashMap::new(),
-        finished: HashSet::new(),
-        finished_in_order: VecDeque::new(),
+        finished: finished.iter().copied().collect(),
+        finished_in_order: finished,
     };
     let mut events = Events::with_capacity(256);
     loop {
@@ -140,6 +144,7 @@ pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
                 fd if fd == listener.as_raw_fd() => keeper.accept(&listener)?,
                 fd if fd == signals.as_raw_fd() => {
                     while let Some(signal) = signals.read_signal()? {
+                        is_outdated |= signal.ssi_signo == Signal::SIGHUP as u32;
                         if signal.ssi_signo == Signal::SIGTERM as u32 {
                             keeper.tools.cgroups.into_iter().for_each(Cgroups::close);
                             return Ok(());
@@ -156,7 +161,17 @@ pub fn run(dir: &ClusterDir, node: &Name) -> Result<()> {
         }
         keeper.run_timers();
         keeper.tools.actor.take_if(|actor| actor.flush().is_err());
+        if keeper.parts.is_empty() && std::mem::take(&mut is_outdated) {
+            renewal::exec(&lock, file_limit, &keeper)
+                .unwrap_or_else(|problem| complain(format_args!("cannot restart: {problem:#}")));
+            roles::raise_file_limit()?;
+        }
     }
+}
+
+/// `eprintln` would panic when the log's disk is full.
+fn complain(text: std::fmt::Arguments) {
+    let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{text}\n"));
 }
 
 impl Keeper {
@@ -181,7 +196,7 @@ impl Keeper {
             match message {
                 Ok(message) => self.obey(message),
                 Err(error) => {
-                    eprintln!("cannot read the node's message: {error}");
+                    complain(format_args!("cannot read the node's message: {error}"));
                     is_open = false;
                 }
             }
