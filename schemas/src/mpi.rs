@@ -43,9 +43,10 @@ impl std::str::FromStr for Mpi {
 
 /// Whether a variable ties a process to one step's PMI or PMIx server, and so must not be inherited by another's.
 pub fn names_a_server(name: &[u8]) -> bool {
-    const PMI: [&str; 4] = ["FD", "RANK", "SIZE", "JOBID"];
+    const PMI: [&str; 6] = ["FD", "PORT", "ID", "RANK", "SIZE", "JOBID"];
     const PMIX: [&str; 7] = ["NAMESPACE", "RANK", "SERVER_", "SECURITY_MODE", "GDS_MODULE", "HOSTNAME", "VERSION"];
-    name.strip_prefix(b"PMI_").is_some_and(|rest| PMI.iter().any(|known| rest == known.as_bytes()))
+    name == b"MPIR_PARAM_PMI_VERSION"
+        || name.strip_prefix(b"PMI_").is_some_and(|rest| PMI.iter().any(|known| rest == known.as_bytes()))
         || name.strip_prefix(b"PMIX_").is_some_and(|rest| PMIX.iter().any(|known| rest.starts_with(known.as_bytes())))
 }
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 
-PATIENCE = 120
+PATIENCE = 60
 
 
 def run(script):

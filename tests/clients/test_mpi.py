@@ -1,6 +1,7 @@
 """MPICH and Open MPI as the system has them, started by srun and by their own mpirun."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -56,6 +57,11 @@ def test_a_task_runs_one_program_after_another(library, world):
     # MPICH shuts its PMI socket down when it ends.
     shape, size = ("-n1", 1) if library == "mpich" else ("-N2 --ntasks-per-node=1", 2)
     assert sh(f"srun {shape} sh -ec '{world}; {world}'").splitlines() == [report(size, 1)] * 2
+
+
+def test_a_lone_task_runs_programs_as_it_likes(world):
+    driver = f"import subprocess; subprocess.run(['{world}', 'abort', '0']); subprocess.run('{world} & {world}; wait', shell=True)"
+    assert sh(f'srun -n1 python -c "{driver}"').splitlines() == [report(1, 1)] * 2
 
 
 def test_a_pbs_script_runs_a_program_alone(world):
@@ -119,3 +125,18 @@ def test_pmix_is_listed():
 def test_ranks_fetch_each_others_addresses_on_demand(world, monkeypatch):
     monkeypatch.setitem(os.environ, "OMPI_MCA_pmix_base_collect_data", "0")
     assert sh(f"srun -N3 -n3 {world}") == report(3, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["mpich=5.0.2", "openmpi=5.0.11"])
+def test_recent_libraries_with_mpi4py(package):
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba fetches these")
+    prefix = Path(os.environ["MUSTER_CACHE"], package.replace("=", "-"))
+    if not (prefix / "bin/python").exists():
+        subprocess.run(["micromamba", "create", "-qyp", prefix, "-c", "conda-forge", package, "mpi4py=4.1"], check=True)
+    Path("sum.py").write_text("from mpi4py.MPI import COMM_WORLD as all\nprint(all.allreduce(all.rank + 1))\n")
+    program, shape = f"{prefix}/bin/python sum.py", "-N2 --ntasks-per-node=2"
+    assert sh(f"srun {shape} {program}").split() == ["10"] * 4
+    assert sh(f"srun -n1 sh -ec '{program}; {program}'").split() == ["1"] * 2
+    assert sh(f"salloc -Q {shape} {prefix}/bin/mpirun {program}").replace("\n", "") == "10" * 4

@@ -65,7 +65,8 @@ impl Wait {
                 Some(step) if step.ended.is_none() => Err(responder),
                 step => {
                     let allowed = core.awaited(responder.uid, &AwaitJob { job: key.job, until: Until::Now });
-                    Ok(responder.reply::<AwaitStep>(allowed.and(step.cloned().ok_or(Refusal::AlreadyEnded))))
+                    Ok(responder
+                        .reply::<AwaitStep>(allowed.and(step.map(Core::without_token).ok_or(Refusal::AlreadyEnded))))
                 }
             },
             Self::StepStart(call)

@@ -13,6 +13,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     const char *deed = argc > 2 && atoi(argv[2]) == rank ? argv[1] : "";
+    if (argc > 2) MPI_Barrier(MPI_COMM_WORLD);
     if (!strcmp(deed, "abort")) MPI_Abort(MPI_COMM_WORLD, 7);
     if (!strcmp(deed, "crash")) raise(SIGKILL);
     if (!strcmp(deed, "wait")) {

@@ -14,6 +14,7 @@ use muster_schemas::{
     ids::{JobId, Name, Uid},
     job::{Job, JobState, Jobs, Stage, WholeJob},
     node::NodeView,
+    step::Step,
     time::YEAR_SECONDS,
 };
 
@@ -27,6 +28,11 @@ use crate::{
 };
 
 impl Core {
+    /// The token is the secret part of a step's name in MPI, so only the client that started it is told.
+    pub fn without_token(step: &Step) -> Step {
+        Step { token: Default::default(), ..step.clone() }
+    }
+
     pub fn pong(&self, host: &str) -> Pong {
         Pong {
             cluster: self.state.config.settings.cluster_name.clone(),
@@ -124,7 +130,7 @@ impl Core {
                 .filter(|_| with_steps)
                 .flat_map(|job| state.running_steps(job.id))
                 .filter(|step| step.key.step.is_users())
-                .cloned()
+                .map(Self::without_token)
                 .collect(),
             unknown: filter.jobs.iter().map(|selector| selector.job).filter(|id| !state.was_issued(*id)).collect(),
             jobs: Jobs(jobs),

@@ -78,7 +78,6 @@ impl Offers {
                 Ok(version) => (false, Some(version)),
                 Err(problem) => bail!("--mpi=pmix: {problem}"),
             },
-            // A lone task is one world already, and may start any number of programs, at once or with the socket closed.
             Mpi::Auto => (size > 1, self.library().ok()),
         };
         if !has_pmi && library.is_none() {
@@ -88,9 +87,19 @@ impl Offers {
         if has_pmi {
             variables.set("PMI_FD", PMI_FD);
             variables.set("PMI_SIZE", size);
-            variables.set("PMI_JOBID", &charter.name);
+            variables.set("PMI_JOBID", charter.first_key());
         }
-        let pmix_addresses = library.map(|version| pmix::describe(&charter, &version, variables)).unwrap_or_default();
-        Ok(Some(MpiPlan { has_pmi, pmix_addresses, charter: codec::encode(&charter) }))
+        let mut addresses = library.map(|version| pmix::describe(&charter, &version, variables)).unwrap_or_default();
+        if step.spec.mpi == Some(Mpi::Auto) && !addresses.is_empty() {
+            // A recent MPICH stops if it finds both, unless it is told which. A user's `MPIR_CVAR_` form wins.
+            variables.set("MPIR_PARAM_PMI_VERSION", 1);
+            if !has_pmi {
+                // Nor will it run alone beside PMIx. A lone task, such as a shell, may start any number of programs,
+                // at once or with its descriptors closed, so it gets a port instead of a socket.
+                variables.set("PMI_ID", charter.password);
+                addresses.push("PMI_PORT=127.0.0.1:".into());
+            }
+        }
+        Ok(Some(MpiPlan { has_pmi, pmix_addresses: addresses, charter: codec::encode(&charter) }))
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     io::{BufRead, BufReader, Read, Write},
+    net::TcpStream,
     os::unix::net::UnixStream,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
 };
@@ -41,27 +42,46 @@ struct Table {
 
 struct Store {
     world: Arc<World>,
+    name: String,
     table: Mutex<Table>,
     changed: Condvar,
 }
 
 pub fn serve(world: &Arc<World>, sockets: Vec<(u32, UnixStream)>, events: &Events) -> Result<()> {
-    // Without a mapping, ranks work out who shares their node for themselves.
-    let mapping = Some(process_mapping(&world.homes)).filter(|text| text.len() < VALUE_BYTES);
-    let values = mapping.map(|text| ("PMI_process_mapping".into(), text)).into_iter().collect();
-    let table = Mutex::new(Table { values, ..Table::default() });
-    let store = Arc::new(Store { world: world.clone(), table, changed: Condvar::new() });
+    let store = Store::new(world, world.name.clone());
     for (rank, socket) in sockets {
         let store = store.clone();
         events.spawn(move |events| {
             let mut session = Session { rank, store, events, is_second_version: false };
-            session.converse(&socket).with_context(|| format!("rank {rank}"))
+            session.converse(&mut BufReader::new(socket)).with_context(|| format!("rank {rank}"))
         })?;
     }
     Ok(())
 }
 
+/// Serves one of a lone task's programs, as a world of its own.
+pub fn serve_alone(socket: TcpStream, world: &Arc<World>, password: u32, events: &Events) -> Result<()> {
+    socket.set_nodelay(true)?;
+    let store = Store::new(world, format!("{}.{}", world.name, socket.peer_addr()?.port()));
+    let (mut session, mut socket) =
+        (Session { rank: 0, store, events, is_second_version: false }, BufReader::new(socket));
+    let greeting = first_version_fields(&session.next_message(&mut socket)?.unwrap_or_default());
+    if greeting.get("pmiid") == Some(&password.to_string()) {
+        socket.get_mut().write_all(b"cmd=initack\ncmd=set size=1\ncmd=set rank=0\ncmd=set debug=0\n")?;
+        session.converse(&mut socket)?;
+    }
+    Ok(())
+}
+
 impl Store {
+    fn new(world: &Arc<World>, name: String) -> Arc<Self> {
+        // Without a mapping, ranks work out who shares their node for themselves.
+        let mapping = Some(process_mapping(&world.homes)).filter(|text| text.len() < VALUE_BYTES);
+        let values = mapping.map(|text| ("PMI_process_mapping".into(), text)).into_iter().collect();
+        let table = Mutex::new(Table { values, ..Table::default() });
+        Arc::new(Self { world: world.clone(), name, table, changed: Condvar::new() })
+    }
+
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -137,13 +157,16 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
-    fn converse(&mut self, mut socket: &UnixStream) -> Result<()> {
-        let mut reader = BufReader::new(socket);
-        while let Some(text) = self.next_message(&mut reader)? {
+    fn converse(&mut self, socket: &mut BufReader<impl Read + Write>) -> Result<()> {
+        while let Some(text) = self.next_message(socket)? {
             ensure!(!text.contains('\0'), "a PMI request has a NUL byte");
             let reply = if self.is_second_version { self.second_version(&text)? } else { self.first_version(&text)? };
+            // A lone program that aborts is not killed, and exits when it is hung up on.
+            if reply.is_empty() && self.store.world.size() == 1 {
+                break;
+            }
             // If the task has gone, the keeper says how.
-            let _ = socket.write_all(reply.as_bytes());
+            let _ = socket.get_mut().write_all(reply.as_bytes());
         }
         Ok(())
     }
@@ -179,7 +202,7 @@ impl Session<'_> {
             }
             "get_appnum" => "appnum rc=0 appnum=0".into(),
             "get_universe_size" => format!("universe_size rc=0 size={}", world.size()),
-            "get_my_kvsname" => format!("my_kvsname rc=0 kvsname={}", world.name),
+            "get_my_kvsname" => format!("my_kvsname rc=0 kvsname={}", self.store.name),
             "put" => self.store.put(field("key"), field("value"), false).map(|()| "put_result rc=0".into())?,
             "get" => match self.store.get(field("key")) {
                 Some(value) => format!("get_result rc=0 value={value}"),
@@ -215,7 +238,7 @@ impl Session<'_> {
             "fullinit" => format!(
                 "pmi-version=2;pmi-subversion=0;rank={rank};size={size};appnum=0;debugged=FALSE;pmiverbose=FALSE;"
             ),
-            "job-getid" => format!("jobid={};", store.world.name),
+            "job-getid" => format!("jobid={};", store.name),
             "kvs-put" | "info-putnodeattr" => {
                 store.put(key, field("value"), command != "kvs-put").map(|()| "".into())?
             }

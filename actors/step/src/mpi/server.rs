@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     io,
+    net::{TcpListener, TcpStream},
     os::{
         fd::{AsFd, FromRawFd, OwnedFd, RawFd},
         unix::net::UnixStream,
@@ -31,7 +32,7 @@ use super::{
 use crate::{keeper::notice_line, protocol::ToMpi};
 
 const REMINDER_INTERVAL: Duration = Duration::from_secs(1);
-const STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 1 << 20;
 
 pub enum Event {
     Keeper(ToMpi),
@@ -45,6 +46,7 @@ pub enum Event {
     /// A rank here wants the data of one elsewhere.
     Fetch(u32, Fetched),
     Send(usize, Letter),
+    Abort(anyhow::Error),
     Fatal(anyhow::Error),
 }
 
@@ -59,7 +61,7 @@ impl Events {
 
     pub fn abort(&self, rank: u32, code: i32, message: &str) {
         let because = if message.is_empty() || message == "N/A" { "" } else { &format!(": {}", message.trim_end()) };
-        self.send(Event::Fatal(anyhow!("rank {rank} aborted with code {code}{because}")));
+        self.send(Event::Abort(anyhow!("rank {rank} aborted with code {code}{because}")));
     }
 
     /// The work's failure ends the step.
@@ -93,7 +95,7 @@ struct Server<'a> {
 pub fn serve() -> Result<()> {
     let mut keeper = Frames::new(io::stdin().as_fd().try_clone_to_owned()?.into())?;
     let Some(ToMpi::Begin { charter, sockets, listener }) = hear(&mut keeper)? else { bail!("the keeper hung up") };
-    let charter: Charter = codec::decode(&charter)?;
+    let charter: Arc<Charter> = codec::decode(&charter)?;
     let (world, (sender, inbox)) = (Arc::new(charter.world()), mpsc::channel());
     let events = Events(sender);
     let mut server = Server {
@@ -117,16 +119,44 @@ pub fn serve() -> Result<()> {
     let adopt = |fd: RawFd| unsafe { OwnedFd::from_raw_fd(fd) };
     let sockets = sockets.into_iter().map(|(rank, fd)| (rank, UnixStream::from(adopt(fd)))).collect();
     let result = pmi::serve(&world, sockets, &events)
-        .and_then(|()| listener.map_or(Ok(()), |fd| pmix::serve(&world, &charter, adopt(fd).into(), &events)))
+        .and_then(|()| listener.map_or(Ok(()), |fd| listen(adopt(fd).into(), world.clone(), charter, &events)))
         .and_then(|()| server.run(&inbox));
     if let Err(problem) = result {
-        eprint!("{}", notice_line("error", &format!("MPI: {problem:#}")));
+        complain(&problem);
         server.office.end_step()?;
         // Ranks that lost their server would bury the cause under their own complaints.
         inbox.iter().find(|event| matches!(event, Event::Over));
     }
     pmix::finish();
     Ok(())
+}
+
+/// The port is for PMIx, and in a step of one task for PMI too.
+fn listen(listener: TcpListener, world: Arc<World>, charter: Arc<Charter>, events: &Events) -> Result<()> {
+    let answer = move |caller: TcpStream, events: &Events| {
+        let mut start = [0; 4];
+        match caller.peek(&mut start) {
+            Ok(0) | Err(_) => {}
+            Ok(_) if start != *b"cmd=" => pmix::serve(caller, &world, &charter, events)?,
+            Ok(_) if world.size() == 1 => {
+                // The program finds itself hung up on, and the task decides what follows.
+                pmi::serve_alone(caller, &world, charter.password, events).unwrap_or_else(|problem| complain(&problem));
+            }
+            Ok(_) => {}
+        }
+        Ok(())
+    };
+    Ok(events.spawn(move |events| {
+        for caller in listener.incoming() {
+            let (caller, answer) = (caller.context("cannot accept a rank")?, answer.clone());
+            events.spawn(move |events| answer(caller, events))?;
+        }
+        Ok(())
+    })?)
+}
+
+fn complain(problem: &anyhow::Error) {
+    eprint!("{}", notice_line("error", &format!("MPI: {problem:#}")));
 }
 
 fn hear(keeper: &mut Frames) -> Result<Option<ToMpi>> {
@@ -189,7 +219,9 @@ impl Server<'_> {
             }
             // Whoever asked may have exited since.
             Event::Send(part, letter) => _ = self.office.send(&[part], &letter),
-            Event::Fatal(problem) => return Err(problem),
+            // There is nobody to be left waiting, and the task may be a shell that goes on.
+            Event::Abort(_) if self.world.size() == 1 => {}
+            Event::Abort(problem) | Event::Fatal(problem) => return Err(problem),
         }
         Ok(())
     }

@@ -15,10 +15,10 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct Charter {
     pub dir: PathBuf,
-    /// `JOB.STEP`
+    /// The same in all parts, and known only to the step's owner. Libraries name their shared memory after it.
     pub name: String,
-    /// The same in all parts, and unlike any other step's.
-    pub token: u64,
+    /// What a lone task's programs must say to be served PMI.
+    pub password: u32,
     /// A rank that fails does not end the others.
     pub outlives_failures: bool,
     /// One for each component of the job.
@@ -37,8 +37,20 @@ impl Charter {
                 (steps.collect(), world.first_node as usize)
             }
         };
-        let (name, outlives_failures) = (steps[0].0.to_string(), step.spec.outlives_failures);
-        Self { dir: dir.0.clone(), name, token: step.token.0, outlives_failures, steps, own: first_node + node }
+        let (name, outlives_failures) =
+            (format!("muster.{}.{:x}", steps[0].0, step.token.0), step.spec.outlives_failures);
+        Self {
+            dir: dir.0.clone(),
+            name,
+            password: fastrand::u32(..i32::MAX as u32),
+            outlives_failures,
+            steps,
+            own: first_node + node,
+        }
+    }
+
+    pub fn first_key(&self) -> StepKey {
+        self.steps[0].0
     }
 
     /// Unlike a node's name, this differs for two components on one node.

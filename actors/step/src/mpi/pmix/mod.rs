@@ -8,14 +8,14 @@ mod host;
 use std::{
     ffi::CStr,
     io,
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     ptr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
 pub use abi::NOT_FOUND;
 use abi::{Infos, Item, Library, Proc};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 pub use host::Fetched;
 use itertools::Itertools;
@@ -40,6 +40,7 @@ struct Running {
     namespace: String,
     events: Events,
     scratch: TempDir,
+    is_finished: Mutex<bool>,
 }
 
 /// The library's callbacks carry no context.
@@ -49,14 +50,9 @@ pub fn version() -> Result<String> {
     Ok(Library::load()?.version)
 }
 
-/// Open MPI names shared memory after the namespace, so two clusters on a host must not use the same.
-fn namespace(world: &str, token: u64) -> String {
-    format!("muster.{world}.{token:x}")
-}
-
 /// Sets the variables that the tasks share, and returns those that lack only the port.
 pub fn describe(charter: &Charter, version: &str, variables: &mut Variables) -> Vec<String> {
-    variables.set("PMIX_NAMESPACE", namespace(&charter.name, charter.token));
+    variables.set("PMIX_NAMESPACE", &charter.name);
     variables.set("PMIX_HOSTNAME", charter.own_host());
     variables.set("PMIX_VERSION", version);
     variables.set("PMIX_SECURITY_MODE", "native");
@@ -64,33 +60,55 @@ pub fn describe(charter: &Charter, version: &str, variables: &mut Variables) -> 
     ADDRESS_VARIABLES.map(|name| format!("{name}={SERVER_NAMESPACE}.0;tcp4://127.0.0.1:")).into()
 }
 
-/// Loads the library when the first rank calls, which those of a PMI program never do.
-pub fn serve(world: &Arc<World>, charter: &Charter, listener: TcpListener, events: &Events) -> Result<()> {
-    let (world, hosts, namespace) = (world.clone(), charter.hosts(), namespace(&charter.name, charter.token));
-    Ok(events.spawn(move |events| {
-        let mut connections = listener.incoming().peekable();
-        connections.peek();
-        let address = start(&world, &hosts, namespace, events)?;
-        connections.try_for_each(|rank| join(rank?, TcpStream::connect(address)?, events)).context("cannot serve PMIx")
-    })?)
+/// Passes a rank's connection on. The library is loaded for the first, which a PMI program never makes.
+pub fn serve(rank: TcpStream, world: &World, charter: &Charter, events: &Events) -> Result<()> {
+    static ADDRESS: OnceLock<Result<SocketAddr>> = OnceLock::new();
+    match ADDRESS.get_or_init(|| start(world, &charter.hosts(), events)) {
+        Ok(address) => join(rank, TcpStream::connect(address)?, world.size() == 1, events).context("cannot serve PMIx"),
+        Err(problem) => bail!("{problem:#}"),
+    }
 }
 
-fn join(rank: TcpStream, library: TcpStream, events: &Events) -> io::Result<()> {
-    let (rank, library) = (Arc::new(rank), Arc::new(library));
-    [(rank.clone(), library.clone()), (library, rank)].into_iter().try_for_each(|(from, to)| {
-        to.set_nodelay(true)?;
-        events.spawn(move |_| {
-            // Either end learns of the other's failure by being hung up on.
-            let _ = io::copy(&mut &*from, &mut &*to);
-            let _ = to.shutdown(Shutdown::Write);
-            Ok(())
-        })
-    })
+fn join(rank: TcpStream, library: TcpStream, is_alone: bool, events: &Events) -> Result<()> {
+    let pass_on = |mut from: &TcpStream, mut to: &TcpStream| {
+        // Either end learns of the other's failure by being hung up on.
+        let _ = to.set_nodelay(true).and_then(|()| io::copy(&mut from, &mut to));
+        let _ = to.shutdown(Shutdown::Write);
+    };
+    let ends = Arc::new((rank, library));
+    let same = ends.clone();
+    events.spawn(move |_| {
+        pass_on(&same.0, &same.1);
+        Ok(())
+    })?;
+    pass_on(&ends.1, &ends.0);
+    if is_alone { expect_again() } else { Ok(()) }
 }
 
-fn start(world: &World, hosts: &[String], namespace: String, events: &Events) -> Result<SocketAddr> {
+/// The library counts a rank out for good once it has crashed, and the next program of a lone task, such as a shell,
+/// would wait for ever.
+fn expect_again() -> Result<()> {
+    let Some(Running { library, namespace, is_finished, .. }) = RUNNING.get() else { return Ok(()) };
+    let (rank, facts) = (Proc::new(namespace, 0), Infos::of([("pmix.reg.nodata", Item::Flag(true))]));
+    let is_finished = is_finished.lock().unwrap_or_else(PoisonError::into_inner);
+    if *is_finished {
+        return Ok(());
+    }
+    // SAFETY: with no callback, the call has finished with its arguments when it returns.
+    let status =
+        unsafe { (library.register_namespace)(rank.namespace(), 1, facts.items.as_ptr(), 1, None, ptr::null_mut()) };
+    library.check("register the step again", status)
+}
+
+fn start(world: &World, hosts: &[String], events: &Events) -> Result<SocketAddr> {
     let scratch = tempfile::Builder::new().prefix("muster-pmix-").tempdir().context("cannot make PMIx's directory")?;
-    let running = Running { library: Library::load()?, namespace, events: events.clone(), scratch };
+    let running = Running {
+        library: Library::load()?,
+        namespace: world.name.clone(),
+        events: events.clone(),
+        scratch,
+        is_finished: Mutex::new(false),
+    };
     let Running { library, namespace, scratch, .. } = RUNNING.get_or_init(|| running);
     let directory = scratch.path().display().to_string();
     let settings = Infos::of([
@@ -167,7 +185,8 @@ pub fn fetch(rank: u32, answer: impl FnOnce(i32, Bytes) -> Event + Send + 'stati
 
 /// Removes the files of the library and of the ranks.
 pub fn finish() {
-    if let Some(Running { library, namespace, scratch, .. }) = RUNNING.get() {
+    if let Some(Running { library, namespace, scratch, is_finished, .. }) = RUNNING.get() {
+        *is_finished.lock().unwrap_or_else(PoisonError::into_inner) = true;
         // SAFETY: nothing calls the library after this.
         unsafe {
             (library.deregister_namespace)(Proc::new(namespace, 0).namespace(), None, ptr::null_mut());
