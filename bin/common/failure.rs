@@ -1,6 +1,10 @@
 //! How a command ends when it fails.
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    sync::OnceLock,
+};
 
 /// A failure whose wording and exit code are Slurm's. Any other is printed as `NAME: error: …`.
 #[derive(Debug, thiserror::Error)]
@@ -14,13 +18,22 @@ pub fn verbatim(code: u8, text: impl Into<String>) -> anyhow::Error {
     Verbatim { text: text.into(), code }.into()
 }
 
+static SPEAKER: OnceLock<&str> = OnceLock::new();
+
+/// For a command that does its work by `srun`'s code: the messages bear its own name.
+pub fn speak_for_srun(command: &'static str) {
+    SPEAKER.get_or_init(|| command);
+}
+
 /// Writes a line to standard error in one piece, and does not mind if nobody is there.
+pub fn say(text: String) {
+    let renamed = SPEAKER.get().zip(text.strip_prefix("srun:")).map(|(speaker, rest)| format!("{speaker}:{rest}"));
+    let _ = io::stderr().write_all((renamed.unwrap_or(text) + "\n").as_bytes());
+}
+
 #[macro_export]
 macro_rules! say {
-    ($($text:tt)*) => {{
-        let line = format!($($text)*) + "\n";
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
-    }};
+    ($($text:tt)*) => { $crate::failure::say(format!($($text)*)) };
 }
 
 const BROKEN_PIPE: u8 = 141;

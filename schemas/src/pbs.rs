@@ -1,6 +1,6 @@
 //! What a job is in PBS's words, and the request that those words make.
 
-use std::fmt::Write;
+use std::{cmp::Ordering, fmt::Write};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use crate::{
     quota::{GPU, GRES, LICENSE},
     request::{Arrangement, Chunk, Request, Share},
     resources::Resources,
-    text::{digits, duration, size::MIB},
+    text::{digits, duration, rlimits, size::MIB},
     time::TimeLimit,
 };
 
@@ -22,12 +22,29 @@ pub const VERSION: &str = "23.06.06";
 /// It is built in, though a site may create it as it did in PBS.
 pub const GPUS: &str = "ngpus";
 
+/// The resources that limit each of a job's processes, with the limit's name in `--propagate`.
+const PROCESS_LIMITS: [(&str, &str); 4] = [("pcput", "CPU"), ("pmem", "RSS"), ("pvmem", "AS"), ("file", "FSIZE")];
+
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Description {
     /// The scheduler adds the defaults, and rewrites older forms as `select` and `place`.
     pub resources: ResourceList,
     pub priority: i32,
+}
+
+impl Description {
+    /// By the kernel's numbers, in its units.
+    pub fn process_limits(&self) -> impl Iterator<Item = (u32, u64)> {
+        PROCESS_LIMITS.iter().filter_map(|(name, limit)| {
+            let (text, (_, number)) =
+                (self.resources.get(*name)?, rlimits::ALL.iter().find(|(known, _)| known == limit)?);
+            Some((
+                *number,
+                if *name == "pcput" { parse_duration(text)? } else { parse_size(text)?.saturating_mul(MIB) },
+            ))
+        })
+    }
 }
 
 /// In megabytes, rounded up.
@@ -82,7 +99,8 @@ pub fn resource(site: &Site, name: &str) -> Result<(ValueKind, Usage), Refusal> 
         ("mem", _) => (ValueKind::Size, Usage::CountedOnNode),
         ("host" | "vnode" | "arch", _) => (ValueKind::Text, Usage::MatchedOnNode),
         ("mpiprocs" | "ompthreads" | "nodect", _) => (ValueKind::Long, Usage::Neither),
-        ("select" | "place" | "nodes" | "walltime", _) => (ValueKind::Text, Usage::Neither),
+        ("pmem" | "pvmem" | "file", _) => (ValueKind::Size, Usage::Neither),
+        ("select" | "place" | "nodes" | "walltime" | "pcput", _) => (ValueKind::Text, Usage::Neither),
         (_, None) => return Err(Refusal::UnknownResource(name.into())),
         (_, Some(own)) if own.flags.contains(['n', 'f']) => (own.kind, Usage::CountedOnNode),
         (_, Some(own)) if own.flags.contains('h') => (own.kind, Usage::MatchedOnNode),
@@ -97,7 +115,7 @@ fn illegal(name: &str, value: &str) -> Refusal {
 /// Seconds for `walltime`, and megabytes for a size.
 pub fn amount(site: &Site, name: &str, value: &str) -> Result<u64, Refusal> {
     match resource(site, name)?.0 {
-        _ if name == "walltime" => parse_duration(value),
+        _ if name == "walltime" || name == "pcput" => parse_duration(value),
         ValueKind::Long => digits(value),
         ValueKind::Size => parse_size(value),
         _ => None,
@@ -157,7 +175,7 @@ pub fn chunks(select: &str) -> impl Iterator<Item = (Option<u32>, impl Iterator<
 }
 
 /// `2:ppn=4:fast+n3`
-fn from_nodes(nodes: &str) -> String {
+pub fn from_nodes(nodes: &str) -> String {
     let chunk = |written: &str| {
         let mut parts = written.split(':');
         let first = parts.next().unwrap_or_default();
@@ -259,6 +277,10 @@ pub fn resolve(
         request.chunks.push(chunk(site, count, pairs)?);
     }
     Refusal::check_limit("The number of MPI processes", ranks as usize, limits::HOSTS)?;
+    let per_process = list.get("pmem").map(|size| amount(site, "pmem", size)).transpose()?;
+    if let Some(megabytes) = per_process.filter(|_| request.minimum().memory_mb == 0) {
+        request.chunks.iter_mut().for_each(|chunk| chunk.each.memory_mb = megabytes.saturating_mul(chunk.each.cpus));
+    }
     if let Some(megabytes) = default_memory.filter(|_| request.minimum().memory_mb == 0) {
         let each = megabytes.div_ceil(request.min_copies().into());
         request.chunks.iter_mut().for_each(|chunk| chunk.each.memory_mb = each);
@@ -267,31 +289,41 @@ pub fn resolve(
         match word {
             "free" | "shared" => {}
             "pack" => request.arrangement = Arrangement::Together,
-            "scatter" | "vscatter" => request.arrangement = Arrangement::Apart,
-            "excl" | "exclhost" => request.exclusive = true,
+            "scatter" => request.arrangement = Arrangement::OnHostsApart,
+            "vscatter" => request.arrangement = Arrangement::Apart,
+            "excl" | "exclhost" => (request.exclusive, request.whole_hosts) = (true, word == "exclhost"),
             _ => return Err(illegal("place", word)),
         }
     }
-    request
-        .chunks
-        .iter_mut()
-        .for_each(|chunk| chunk.copies_per_node = (request.arrangement == Arrangement::Apart).then_some(1));
+    let is_apart = matches!(request.arrangement, Arrangement::Apart | Arrangement::OnHostsApart);
+    request.chunks.iter_mut().for_each(|chunk| chunk.copies_per_node = is_apart.then_some(1));
     for (name, value) in &*list {
+        PROCESS_LIMITS
+            .iter()
+            .filter(|(known, _)| known == name)
+            .try_for_each(|_| amount(site, name, value).map(drop))?;
         if resource(site, name)?.1 == Usage::CountedInCluster {
             request.licenses.set(&tracked_name(site, name)?, amount(site, name, value)?);
         }
     }
     let seconds = list.get("walltime").map(|text| amount(site, "walltime", text)).transpose()?;
     list.extend(seconds.map(|seconds| ("walltime".into(), format_duration(seconds))));
-    check_maximums(&request.totals(), seconds, site, rules)?;
+    check_bounds(&request.totals(), seconds, site, rules)?;
     Ok((request, seconds.map(TimeLimit::Seconds)))
 }
 
-fn check_maximums(totals: &Resources, seconds: Option<u64>, site: &Site, rules: [&Rules; 2]) -> Result<(), Refusal> {
-    for (name, most) in rules.iter().flat_map(|rules| &rules.maximums).unique_by(|(name, _)| *name) {
-        let asked = if name == "walltime" { seconds.unwrap_or(0) } else { totals.get(&tracked_name(site, name)?) };
-        if asked > amount(site, name, most)? {
-            return Err(Refusal::PastMaximum(format!("resources_max.{name} is {most}")));
+fn check_bounds(totals: &Resources, seconds: Option<u64>, site: &Site, rules: [&Rules; 2]) -> Result<(), Refusal> {
+    let sides = [
+        ("max", rules.map(|own| &own.maximums), Ordering::Greater),
+        ("min", rules.map(|own| &own.minimums), Ordering::Less),
+    ];
+    for (side, lists, beyond) in sides {
+        for (name, bound) in lists.into_iter().flatten().unique_by(|(name, _)| *name) {
+            let asked = if name == "walltime" { seconds } else { Some(totals.get(&tracked_name(site, name)?)) };
+            let allowed = amount(site, name, bound)?;
+            if asked.is_some_and(|asked| asked > 0 && asked.cmp(&allowed) == beyond) {
+                return Err(Refusal::PastMaximum(format!("resources_{side}.{name} is {bound}")));
+            }
         }
     }
     Ok(())

@@ -23,6 +23,8 @@ pub struct Request {
     pub excluded: Vec<Name>,
     /// No other job shares the nodes, and this one gets all their CPUs.
     pub exclusive: bool,
+    /// That goes for the other nodes of their hosts too.
+    pub whole_hosts: bool,
     /// The job gets all the memory of its nodes.
     pub all_memory: bool,
     /// If it names no memory, it is charged none.
@@ -41,6 +43,8 @@ pub struct Request {
     pub constraint: Constraint,
     /// Tried in place of `constraint` first.
     pub preferred: Constraint,
+    /// Its first node is one that has these labels, if it is given any.
+    pub leading: Constraint,
     /// What is counted for the whole cluster.
     pub licenses: Resources,
     /// The most leaf switches that it wants, and how many seconds it will wait for so few.
@@ -52,8 +56,11 @@ pub struct Request {
 pub enum Arrangement {
     #[default]
     Free,
+    /// On one host.
     Together,
+    /// Each on a node of its own.
     Apart,
+    OnHostsApart,
 }
 
 /// Copies of one bundle of resources, each within one node. In Slurm's words a copy is a task.
@@ -75,6 +82,8 @@ pub struct Chunk {
     /// The one node that will do.
     pub host: Option<Name>,
     pub shape: Shape,
+    /// No node could hold a copy, so each is gathered from the nodes of one host.
+    pub is_gathered: bool,
     /// See [`NodeConfig::has`].
     pub labels: Vec<Name>,
 }

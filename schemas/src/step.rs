@@ -228,6 +228,10 @@ pub struct StepSpec {
     pub submit_line: String,
     /// The host and process of its client.
     pub client: String,
+    /// It goes before the others in `LD_LIBRARY_PATH`.
+    pub library_directory: Option<String>,
+    /// It ends when all its processes have, instead of killing those that its tasks leave behind.
+    pub waits_for_children: bool,
     /// Programs to run before and after each task, inside the site's.
     pub task_prolog: Option<String>,
     pub task_epilog: Option<String>,

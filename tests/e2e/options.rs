@@ -142,3 +142,49 @@ fn yaml_holds_what_json_does_and_text_stays_text() {
     }
     assert_eq!(records(&format!("squeue --yaml | {to_json}"))[1]["name"], "1:30");
 }
+
+#[test]
+fn sbatch_reads_other_systems_lines_and_leads_with_the_batch_features() {
+    let cluster = Cluster::start();
+    cluster.write("job", "#!/bin/sh\n#PBS -N pbs -k oe\n#PBS -l nodes=2:ppn=3,walltime=1:00:00\n#BSUB -o out\necho $SLURM_JOB_NAME $SLURM_TASKS_PER_NODE $SLURMD_NODENAME\n");
+    let ran = cluster.run("scontrol update node=n2 features=head; sbatch -W --batch=head job");
+    assert_eq!(
+        (&*cluster.read("out"), &*ran.err),
+        ("pbs 3(x2) n2", "sbatch: warning: line 2 of the script: -k oe is ignored; qsub reads it")
+    );
+    assert_eq!(cluster.ok("sbatch -QW --ignore-pbs job; cat slurm-2.out"), "job 1 n1");
+}
+
+#[test]
+fn a_step_takes_its_libraries_along_and_can_wait_for_its_children() {
+    let cluster = Cluster::start();
+    cluster.ok("mkdir own far; echo 'int seven(void) { return 7; }' | cc -shared -fPIC -xc -o own/libseven.so -
+                echo 'int seven(void); int main(void) { return seven(); }' | cc -xc -o program - -Lown -lseven");
+    assert_eq!(
+        cluster.run("LD_LIBRARY_PATH=$PWD/own srun --export=NONE --bcast=far/copy --send-libs ./program").code,
+        7
+    );
+    assert_eq!(cluster.ok("ls far/copy_libs"), "libseven.so");
+    cluster.write(
+        "parent",
+        "#!/bin/sh\nsetsid sh -c \"while kill -0 $$ 2>/dev/null; do sleep 0.05; done; sleep 0.2; echo child\" &\n",
+    );
+    assert_eq!(cluster.ok("srun --wait-for-children ./parent"), "child");
+}
+
+#[test]
+fn what_a_node_keeps_for_the_system_is_given_to_no_job() {
+    let node = "NodeName=n[1-2] NodeAddr=localhost CoresPerSocket=4 ThreadsPerCore=2 RealMemory=4000 CoreSpecCount=1 MemSpecLimit=1000";
+    let cluster = Cluster::with(&format!(
+        "--set '{node}' SelectTypeParameters=CR_Core_Memory,CR_ONE_TASK_PER_CORE DefMemPerCPU=10"
+    ));
+    assert_eq!(
+        cluster.ok("srun --exclusive --mem=0 -n1 true; srun -n2 true; sacct -nPX -o AllocTRES"),
+        "billing=6,cpu=6,mem=3000M,node=1\nbilling=4,cpu=4,mem=40M,node=1"
+    );
+    assert!(cluster.ok("scontrol show node n1").contains("CPUEfctv=6 CPUTot=8"));
+    assert_eq!(
+        cluster.ok("scontrol show daemons; scontrol show config --json | grep -o '\"KillWait.*'"),
+        "slurmctld slurmd\n\"KillWait\": 30,"
+    );
+}

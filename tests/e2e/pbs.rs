@@ -115,3 +115,69 @@ fn limits_hold_jobs_or_lower_them() {
     cluster.ok("qsub -P two -l ncpus=4 -- sleep 300");
     cluster.await_output(STATES, "RQQR");
 }
+
+#[test]
+fn chunks_are_placed_by_hosts_and_vnodes() {
+    let cluster = Cluster::start();
+    cluster.ok("qmgr -c 'set node @default resources_available.ncpus=0'
+                for v in a:n1 b:n1 c:n2 d:n2; do qmgr -c \"create node ${v%:*} Mom=${v#*:},resources_available.ncpus=2\"; done");
+    let place = |resources: &str| {
+        let script = format!("id=$(qsub -l {resources} -- sleep 300); qstat -fw $id | sed -n 's/ *exec_vnode = //p'");
+        let placed = cluster.ok(&script);
+        (placed, cluster.ok("sinfo -Nh -t alloc -o %N | xargs"))
+    };
+    for (resources, expected, busy) in [
+        ("select=2,place=scatter", "(a:ncpus=1)+(c:ncpus=1)", None),
+        ("select=2,place=vscatter", "(a:ncpus=1)+(b:ncpus=1)", None),
+        ("select=1+1:ncpus=2,place=scatter", "(a:ncpus=1)+(c:ncpus=2)", None),
+        ("select=2:ncpus=2,place=pack", "(a:ncpus=2)+(b:ncpus=2)", Some("a b")),
+        (
+            "select=2:ncpus=3:mem=1gb",
+            "(n1:mem=1048576kb+a:ncpus=2+b:ncpus=1)+(n2:mem=1048576kb+c:ncpus=2+d:ncpus=1)",
+            None,
+        ),
+        ("select=1,place=exclhost", "(a:ncpus=1)", Some("a b")),
+    ] {
+        let (placed, full) = place(resources);
+        assert_eq!(placed, expected, "{resources}");
+        assert!(busy.is_none_or(|busy| busy == full), "{resources}: {full}");
+        cluster.ok("qdel $(qselect)");
+        cluster.drain();
+    }
+}
+
+#[test]
+fn qstat_says_what_is_short_and_what_is_assigned() {
+    let cluster = Cluster::start();
+    cluster.ok("qmgr -c 'c r foo type=long,flag=q' -c 's s resources_available.foo=5,resources_min.walltime=1:00'
+                qsub -l select=2:ncpus=3,foo=4,pmem=10mb,pcput=1:40 -- sh -c \"ulimit -t >$PWD/limit; echo \\$\\$ >$PWD/pid; exec sleep 300\"
+                qsub -l select=4 -- true; qsub -l foo=2 -- true");
+    let pid = cluster.await_file("pid");
+    assert_eq!(cluster.read("limit"), "100");
+    cluster.await_output("qstat -a 1 | tail -n 1 | awk '{ print $5 }'", &pid);
+    assert_eq!(
+        cluster.ok("qstat -fw 2 3 | sed -n 's/ *comment = Not Running: Insufficient amount of //p'"),
+        "resource: ncpus (R: 4 A: 2 T: 8)\nserver resource: foo (R: 2 A: 1 T: 5)"
+    );
+    assert_eq!(
+        cluster.ok("qstat -Bf | sed -n 's/ *resources_assigned.//p' | xargs"),
+        "foo = 4 mem = 60mb ncpus = 6 nodect = 2"
+    );
+    assert_eq!(cluster.fails("qsub -l walltime=59 -- true", "resources_min.walltime is 1:00"), 188);
+    cluster.ok("qdel 1 2 3; qsub -W block=true -e failed -- pbsdsh false || true");
+    assert!(cluster.read("failed").starts_with("pbsdsh: error: "), "{}", cluster.read("failed"));
+}
+
+#[test]
+fn a_victim_is_requeued_where_its_memory_is_really_needed() {
+    // More than any test machine has free.
+    let cluster = Cluster::shaped(None, "--nodes 1 --cpus 1 --mem 90000000");
+    cluster.ok(&format!("{EXPRESS}; qsub -- sh -c 'cat /proc/self/oom_score_adj >'$PWD/score'; exec sleep 300'"));
+    assert_eq!(cluster.await_file("score"), "1000");
+    cluster.ok("qsub -q fast -l mem=10mb -- sh -c 'cat /proc/self/oom_score_adj >'$PWD/kept'; exec sleep 300'");
+    assert_eq!((&*cluster.ok(STATES), cluster.await_file("kept")), ("SR", cluster.ok("cat /proc/self/oom_score_adj")));
+    cluster.ok("qdel 2");
+    cluster.await_output(STATES, "R");
+    cluster.ok("qsub -q fast -l mem=80tb -- sleep 300");
+    cluster.await_output(STATES, "QR");
+}

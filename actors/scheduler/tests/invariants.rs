@@ -1,6 +1,6 @@
 //! Random histories through the real core, with nodes that do as they are told and a virtual clock.
 
-use std::{collections::HashSet, path::Path};
+use std::{collections::HashSet, path::Path, time::Duration};
 
 use muster_scheduler::{
     core::{Account, Core, Dispatch},
@@ -15,6 +15,7 @@ use muster_schemas::{
     codec,
     config::{Alteration, Config, Loader, PreemptMode, Quota, Trait, Whom},
     event::{Change, Event, PartEnd},
+    gres::{Asked, SHARD, Wish},
     ids::{Incarnation, JobId, Name, Selector, StepId, StepKey, Token, Uid},
     job::{ArraySpec, Batch, Exit, JobSpec, JobState, Owner},
     node::{Inventory, Load},
@@ -29,7 +30,7 @@ use muster_schemas::{
 };
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 
-const CONFIG: &str = "MinJobAge=100\nProlog=/p\nEpilog=/e\nNodeName=n[0-1] CPUs=4 RealMemory=400\nNodeName=n2 CPUs=8 RealMemory=200\n\
+const CONFIG: &str = "MinJobAge=100\nProlog=/p\nEpilog=/e\nNodeName=n[0-1] CPUs=4 RealMemory=400 Gres=gpu:a:1,gpu:b:2,shard:6\nNodeName=n2 CPUs=8 RealMemory=200 Gres=gpu:2\n\
                       PartitionName=main Nodes=ALL Default=YES\nPartitionName=side Nodes=n[1-2] PriorityTier=2\nLicenses=tool:3\n";
 const LIMITED: &str = "AccountingStorageEnforce=limits\n";
 const POLICIES: [&str; 9] = [
@@ -62,6 +63,7 @@ enum Happening {
         job: u64,
         tasks: u32,
         exact: bool,
+        gres: Option<Box<Asked>>,
     },
     Act {
         job: u64,
@@ -83,6 +85,15 @@ enum Happening {
     Restart,
 }
 
+fn gres() -> impl Strategy<Value = Asked> {
+    let wish = prop::sample::select(&["gpu:1", "gpu:2", "gpu:4", "gpu:b:1", "gpu:b:3", "shard:1", "shard:2"][..]);
+    (wish, 0..3usize, 0..3u32).prop_map(|(wish, way, cpus_per_gpu)| {
+        let mut asked = Asked { cpus_per_gpu, ..Asked::default() };
+        *[&mut asked.listed, &mut asked.per_task, &mut asked.gpus][way] = Wish::parse("", wish).unwrap();
+        asked
+    })
+}
+
 fn requests() -> impl Strategy<Value = Request> {
     let chunk =
         (option::of(1..7u32), option::of((1..3u32, 0..2u32)), option::weighted(0.2, 1..3u32), 1..3u64, 1..120u64)
@@ -91,7 +102,12 @@ fn requests() -> impl Strategy<Value = Request> {
                 Chunk { copies, copies_per_node, nodes, each: Resources::new(cpus, memory), ..Chunk::default() }
             });
     let node = || option::weighted(0.2, (0..3).prop_map(|number| Name::from(format!("n{number}"))));
-    (vec(chunk, 1..3), node(), node(), prop::bool::weighted(0.1), option::weighted(0.3, 1..4)).prop_map(
+    let chunks = (vec(chunk, 1..3), option::weighted(0.4, gres())).prop_map(|(mut chunks, asked)| {
+        asked.iter().for_each(|asked| asked.shape(&mut chunks[0]));
+        chunks.truncate(if asked.is_some() { 1 } else { 2 });
+        chunks
+    });
+    (chunks, node(), node(), prop::bool::weighted(0.1), option::weighted(0.3, 1..4)).prop_map(
         |(chunks, required, excluded, exclusive, licenses)| Request {
             licenses: licenses
                 .map(|count| quota::parse_licenses(&format!("tool:{count}")).unwrap())
@@ -118,7 +134,7 @@ fn happenings() -> impl Strategy<Value = Happening> {
     prop_oneof![
         6 => (requests().prop_map(Box::new), option::weighted(0.3, (0..5u32, option::of(1..3u32))), option::weighted(0.3, (kinds, 1..12u64)), any::<bool>(), option::weighted(0.2, requests().prop_map(Box::new)), any::<bool>(), 100..400u64)
             .prop_map(|(request, tasks, waits_for, side, second, is_urgent, seconds)| Happening::Submit { request, tasks, waits_for, side, second, is_urgent, seconds }),
-        3 => (1..12u64, 1..4u32, any::<bool>()).prop_map(|(job, tasks, exact)| Happening::Step { job, tasks, exact }),
+        3 => (1..12u64, 1..4u32, any::<bool>(), option::of(gres().prop_map(Box::new))).prop_map(|(job, tasks, exact, gres)| Happening::Step { job, tasks, exact, gres }),
         3 => (1..12u64, option::of(0..5u32), actions).prop_map(|(job, task, action)| Happening::Act { job, task, action }),
         6 => (any::<usize>(), 0..2u8).prop_map(|(which, code)| Happening::PartExits { which, code }),
         1 => (0..3usize).prop_map(Happening::KeeperDies),
@@ -220,8 +236,8 @@ impl World {
                     self.core.control(Uid::ROOT, &[], Control::of(job.job, Action::Cancel));
                 }
             }
-            Happening::Step { job, tasks, exact } => {
-                let request = StepRequest { tasks: Some(tasks), exact, ..StepRequest::default() };
+            Happening::Step { job, tasks, exact, gres } => {
+                let request = StepRequest { tasks: Some(tasks), exact, gres, ..StepRequest::default() };
                 let _ = self.core.start_step(
                     Uid::ROOT,
                     &StartStep {
@@ -298,6 +314,8 @@ impl World {
         }
         assert!(self.journal.len() < 20_000, "the jobs go round in a circle");
         check(&self.core.state);
+        // Otherwise a job could end in the instant of its suspension, and show no sign of it.
+        self.core.now = self.core.now + Duration::from_millis(1);
     }
 
     /// Lets all that runs end, and all reservations pass.
@@ -331,6 +349,17 @@ fn check_shares<'a>(
     }
 }
 
+/// Each share has as many GPUs as it counts, or one for its shards, and none is given twice.
+fn check_gpus<'a>(shares: impl Iterator<Item = &'a request::Share>) {
+    let mut halves = [0; 3];
+    for share in shares {
+        let (gpus, shards) = (share.resources.get(quota::GPU), share.resources.get(SHARD));
+        assert_eq!(u64::from(share.devices.len()), gpus + shards.min(1), "{share:?}");
+        share.devices.iter().for_each(|id| halves[id as usize] += if gpus > 0 { 2 } else { shards });
+    }
+    assert!(halves.iter().all(|used| *used <= 2), "{halves:?}");
+}
+
 fn check(state: &State) {
     assert_eq!(state.index, state.fresh_index());
     assert_eq!(state.blobs.len(), state.index.blob_users.len());
@@ -353,6 +382,9 @@ fn check(state: &State) {
         holding()
             .filter(|job| !job.has_yielded() && (job.state != JobState::Completing || job.pauses == Default::default()))
     };
+    for node in &state.config.nodes {
+        check_gpus(charged().flat_map(|job| &job.shares).filter(|share| share.node == node.name));
+    }
     assert!(charged().map(|job| job.spec.request.licenses.get("license/tool")).sum::<u64>() <= 3);
     if state.config.settings.scheduling.enforces("limits") && state.accounts.version == 1 {
         let counted = || charged().filter(|job| job.state != JobState::Completing);
@@ -364,15 +396,20 @@ fn check(state: &State) {
     for job in holding() {
         let (request, has) = (&job.spec.request, |node: &Name| job.shares.iter().any(|share| share.node == *node));
         assert!(request.required.iter().all(has) && !request.excluded.iter().any(has));
-        assert!(job.resources().cpus >= request.minimum().cpus && job.node_count() >= request.min_nodes());
+        assert!(
+            job.resources().cpus >= request.minimum().cpus
+                && job.resources().get(quota::GPU) >= request.minimum().get(quota::GPU)
+                && job.node_count() >= request.min_nodes()
+        );
         assert!(job.throttle().is_none_or(|most| state.index.arrays[&job.family()].running <= most));
         for own in &job.shares {
             let steps: Vec<_> = state.running_steps(job.id).filter(|step| step.key.step.has_client()).collect();
-            check_shares(
-                steps.iter().flat_map(|step| &step.shares).filter(|share| share.node == own.node),
-                &Resources { memory_mb: u64::MAX, ..own.resources.clone() },
-                |cpu| own.cpu_ids.contains(cpu),
-            );
+            let shares = steps.iter().flat_map(|step| &step.shares).filter(|share| share.node == own.node);
+            assert!(shares.clone().flat_map(|share| share.devices.iter()).all(|id| own.devices.contains(id)));
+            check_gpus(shares.clone());
+            check_shares(shares, &Resources { memory_mb: u64::MAX, ..own.resources.clone() }, |cpu| {
+                own.cpu_ids.contains(cpu)
+            });
         }
     }
 }

@@ -80,6 +80,10 @@ impl Preparer {
                     let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
                     value.map(|value| String::from_utf8_lossy(value).into_owned())
                 };
+                if let Some(directory) = step.spec.library_directory.clone() {
+                    variables
+                        .set("LD_LIBRARY_PATH", [directory].into_iter().chain(inherited("LD_LIBRARY_PATH")).join(":"));
+                }
                 launcher_variables(inherited).into_iter().for_each(|(name, value)| variables.set(name, value));
                 if job.spec.pbs.is_some() {
                     pbs::variables(&launch.job.0, &launch.cluster)
@@ -118,11 +122,13 @@ impl Preparer {
         let mpi = self.mpi.make(&self.dir, step, index, &mut variables)?;
         let grant = Grant::new(&launch.devices, step, share, self.guards_devices && launch.limit_devices)?;
         grant.add_variables(job.shares.iter().find(|share| share.node == self.node), &mut variables);
+        let of_pbs = job.spec.pbs.iter().filter(|_| step.key.step.is_users()).flat_map(|own| own.process_limits());
         let is_passed_on = |(limit, _): &(u32, u64)| {
             context.limits_are_chosen || launch.propagated.as_ref().is_none_or(|some| some.contains(limit))
         };
 
         let (command, work_dir, streams) = match job.spec.batch.as_ref().zip(launch.script) {
+            Some((batch, text)) if text.is_empty() => (batch.arguments.clone(), &job.spec.work_dir, &batch.streams),
             Some((batch, text)) => {
                 let name = spooled.push_mut(Scripts::name(owner, batch.script));
                 let path = self.scripts.provide(name, owner, &text).context("cannot write the script to the spool")?;
@@ -198,7 +204,8 @@ impl Preparer {
             denied: grant.denied,
             work_dir: work_dir.clone(),
             umask: context.umask,
-            limits: context.limits.iter().copied().filter(is_passed_on).collect(),
+            limits: context.limits.iter().copied().filter(is_passed_on).chain(of_pbs).collect(),
+            waits_for_children: step.spec.waits_for_children,
             prologs: [&launch.task_prolog, &step.spec.task_prolog].into_iter().flatten().cloned().collect(),
             epilogs: [&step.spec.task_epilog, &launch.task_epilog].into_iter().flatten().cloned().collect(),
             job_memory_bytes,

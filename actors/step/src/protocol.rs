@@ -76,6 +76,7 @@ pub struct PartPlan {
     pub limits: Vec<(u32, u64)>,
     /// It asked for no memory, so it is the first to be killed when there is none.
     pub is_expendable: bool,
+    pub waits_for_children: bool,
     pub job_memory_bytes: Option<u64>,
     pub step_memory_bytes: Option<u64>,
     /// By the kernel's numbers. Unset where the node's size is not the machine's.

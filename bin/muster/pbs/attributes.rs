@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use muster_schemas::{
     accounting::{JobRecord, StepRecord},
+    api::node::Sampled,
     config::Config,
     ids::JobId,
     job::{Exit, Hold, Job, JobState, Occasion, Reason, Suspension},
@@ -12,7 +13,7 @@ use muster_schemas::{
     resources::Resources,
     step::Stream,
     time::Time,
-    usage::{Metric, StepUsage},
+    usage::Metric,
 };
 
 use crate::slurm::fields::Style;
@@ -98,7 +99,9 @@ pub fn state(job: &Job) -> (char, u8) {
 pub struct Describer<'a> {
     pub config: &'a Config,
     pub style: Style,
-    pub usage: BTreeMap<JobId, StepUsage>,
+    pub samples: BTreeMap<JobId, Sampled>,
+    /// What is in use of each node, and of what the cluster counts.
+    pub taken: (Vec<Resources>, Resources),
 }
 
 impl Describer<'_> {
@@ -111,6 +114,9 @@ impl Describer<'_> {
     }
 
     fn comment(&self, job: &Job) -> String {
+        let never = || {
+            format!("Can Never Run: {}", self.shortage(job, false).unwrap_or("No set of nodes suits its chunks".into()))
+        };
         let why = match &job.reason {
             _ if job.state == JobState::Suspended && state(job).1 == 45 => "Job suspended by the scheduler".into(),
             _ if let Some(started) = job.started => {
@@ -122,34 +128,45 @@ impl Describer<'_> {
             }
             _ if state(job).0 != 'Q' || !self.config.site.schedules => return String::new(),
             Reason::PartitionConfig | Reason::PartitionNodeLimit => {
-                return format!("Can Never Run: {}", self.shortage(job));
+                return never();
             }
             Reason::Licenses if !job.spec.request.licenses.fits_in(&self.config.licenses()) => {
-                return format!("Can Never Run: {}", self.shortage(job));
+                return never();
             }
             Reason::PartitionDown | Reason::PartitionInactive => "Queue not started.".into(),
-            Reason::Resources | Reason::Priority => {
-                format!("Insufficient amount of resource; see muster why {}", job.id)
-            }
+            Reason::Resources | Reason::Priority | Reason::Licenses => self.shortage(job, true).unwrap_or_else(|| {
+                format!("Not enough free nodes available, or they are kept for another job; see muster why {}", job.id)
+            }),
             Reason::Limit(_) => {
                 format!("A limit on running jobs or their resources has been reached; see muster why {}", job.id)
             }
-            Reason::Licenses => "Insufficient amount of server resource".into(),
             other => other.to_string(),
         };
         format!("Not Running: {why}")
     }
 
-    fn shortage(&self, job: &Job) -> String {
-        let mut all: Resources = self.config.nodes.iter().map(|node| &node.resources).sum();
-        all += &self.config.licenses();
-        let totals = job.spec.request.totals();
-        let Some((tracked, asked)) = totals.by_name().find(|(name, asked)| *asked > all.get(name)) else {
-            return "No set of nodes suits its chunks".into();
-        };
-        let name = pbs::resource_name(tracked);
-        let [asked, all] = [asked, all.get(tracked)].map(|amount| pbs::format_amount(&self.config.site, name, amount));
-        format!("Insufficient amount of resource: {name} (R: {asked} A: {all} T: {all})")
+    /// The first resource of which the nodes that suit the job have too little: now, or even when idle.
+    fn shortage(&self, job: &Job, is_now: bool) -> Option<String> {
+        let (request, totals, licenses) = (&job.spec.request, job.spec.request.totals(), self.config.licenses());
+        let suitable = self
+            .config
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(_, node)| request.chunks.iter().any(|chunk| chunk.accepts(node)));
+        let all: Resources = suitable.clone().map(|(_, node)| &node.resources).chain([&licenses]).sum();
+        let mut free = all.clone();
+        suitable
+            .filter_map(|(number, _)| self.taken.0.get(number))
+            .chain([&self.taken.1])
+            .filter(|_| is_now)
+            .for_each(|taken| free -= taken);
+        let (tracked, asked) = totals.by_name().find(|(name, asked)| *asked > free.get(name))?;
+        let (name, whose) =
+            (pbs::resource_name(tracked), if licenses.named.contains_key(tracked) { "server " } else { "" });
+        let [asked, free, all] = [asked, free.get(tracked), all.get(tracked)]
+            .map(|amount| pbs::format_amount(&self.config.site, name, amount));
+        Some(format!("Insufficient amount of {whose}resource: {name} (R: {asked} A: {free} T: {all})"))
     }
 
     pub fn job(&self, job: &Job) -> Object {
@@ -157,9 +174,10 @@ impl Describer<'_> {
         all.put("Job_Name", &spec.name);
         all.put("Job_Owner", format_args!("{}@{}", spec.owner.user, spec.submit_host));
         if job.started.is_some() {
-            self.usage.get(&job.id).into_iter().for_each(|usage| {
-                put_usage(&mut all, usage.spread(Metric::Cpu).total, usage.spread(Metric::Rss).total)
-            });
+            if let Some(Sampled { usage, leaders, .. }) = self.samples.get(&job.id) {
+                put_usage(&mut all, usage.spread(Metric::Cpu).total, usage.spread(Metric::Rss).total);
+                all.put("session_id", leaders.iter().map(|(_, pid)| pid).join(""));
+            }
             all.put("resources_used.ncpus", job.resources().cpus);
             all.put("resources_used.walltime", format_duration(job.run_seconds(self.style.now)));
         }
@@ -358,14 +376,20 @@ fn exec_vnode(job: &Job, config: &Config) -> String {
         "mem" => format!(":mem={}kb", amount * 1024),
         name => format!(":{name}={}", pbs::format_amount(&config.site, name, amount)),
     };
-    let chunk = |placed: &pbs::Placed| {
-        format!(
-            "({}{})",
-            placed.share.node,
-            placed.chunk.each.by_name().filter(|(_, amount)| *amount > 0).map(amount).join("")
-        )
+    let part = |node: &str, amounts: &Resources| {
+        let amounts = amounts.by_name().filter(|(name, amount)| *amount > 0 && !name.contains(':'));
+        format!("{node}{}", amounts.map(&amount).join(""))
     };
-    pbs::placed(job).iter().map(chunk).join("+")
+    if job.spec.request.chunks.iter().any(|chunk| chunk.is_gathered) {
+        let hosts =
+            job.shares.iter().into_group_map_by(|share| share.host()).into_iter().sorted_by_key(|(host, _)| *host);
+        return hosts
+            .map(|(_, shares)| {
+                format!("({})", shares.iter().map(|share| part(&share.node, &share.resources)).join("+"))
+            })
+            .join("+");
+    }
+    pbs::placed(job).iter().map(|placed| format!("({})", part(&placed.share.node, &placed.chunk.each))).join("+")
 }
 
 pub fn kilobytes(megabytes: u64) -> String {

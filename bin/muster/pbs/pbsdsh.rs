@@ -36,6 +36,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     ensure!(count <= muster_schemas::limits::HOSTS, "that is too many copies");
     let chosen = hosts.iter().cycle().skip(options.node.unwrap_or(0) % hosts.len()).take(count).collect_vec();
     let home = std::env::var("PBS_JOBDIR").unwrap_or("/".into());
+    muster::failure::speak_for_srun("pbsdsh");
     chosen.chunks(if options.in_turn { 1 } else { count }).try_fold(0, |worst, some| {
         let own = [format!("--nodelist={}", some.iter().join(",")), format!("--chdir={home}")];
         let fixed = ["--overlap", "--overcommit", "--distribution=arbitrary", "--input=none"]

@@ -19,14 +19,14 @@ use muster_bus::client::Client;
 use muster_schemas::{
     api::{
         accounting::QueryJobs,
-        node::SampleStep,
-        scheduler::{Filter, GetConfig, ListJobs},
+        node::{SampleStep, Sampled},
+        scheduler::{Filter, GetConfig, ListJobs, ListNodes},
     },
     config::Config,
     ids::{JobId, StepId, StepKey},
     job::{Job, JobState},
     pbs,
-    usage::StepUsage,
+    resources::Resources,
 };
 
 use super::{
@@ -112,7 +112,7 @@ impl Options {
 }
 
 /// Asks all the nodes at once what the scripts have used so far.
-fn sample(client: &mut Client, jobs: &[Job]) -> Result<BTreeMap<JobId, StepUsage>> {
+fn sample(client: &mut Client, jobs: &[Job]) -> Result<BTreeMap<JobId, Sampled>> {
     let (mut asked, mut usage) = (HashMap::new(), BTreeMap::new());
     let running = jobs.iter().filter(|job| job.state.holds_resources() && job.spec.batch.is_some()).collect_vec();
     let deadline = Instant::now() + std::time::Duration::from_secs(3);
@@ -124,12 +124,18 @@ fn sample(client: &mut Client, jobs: &[Job]) -> Result<BTreeMap<JobId, StepUsage
         while !asked.is_empty() {
             // A node that is silent must not keep anybody from seeing the queue.
             let Some(answer) = client.next_answer(Some(deadline))? else { return Ok(usage) };
-            usage.extend(
-                asked.remove(&answer.ticket).zip(answer.decode::<SampleStep>().ok().map(|sampled| sampled.usage)),
-            );
+            usage.extend(asked.remove(&answer.ticket).zip(answer.decode::<SampleStep>().ok()));
         }
     }
     Ok(usage)
+}
+
+fn taken(client: &mut Client, config: &Config) -> Result<(Vec<Resources>, Resources)> {
+    let nodes = client.call(&ListNodes::default())?.nodes.into_iter().map(|node| node.allocated).collect();
+    let running =
+        ListJobs { filter: Filter { states: vec![JobState::Running], ..Filter::default() }, ..ListJobs::default() };
+    let holders = if config.licenses().named.is_empty() { Vec::new() } else { client.call(&running)?.jobs.0 };
+    Ok((nodes, holders.iter().map(|job| &job.spec.request.licenses).sum()))
 }
 
 /// In the order of their ids, each array before its subjobs. With the named ids that were never given out.
@@ -143,8 +149,10 @@ fn list(
     let listing = client.call(&ListJobs { filter: options.filter.clone(), ..ListJobs::default() })?;
     let mut jobs = listing.jobs.0;
     jobs.retain(|job| options.has("xH") || !job.state.is_final() || job.array.is_some());
-    let usage = if with_usage { sample(client, &jobs)? } else { BTreeMap::new() };
-    let describer = Describer { config, style: Style::new(Units::Fitting), usage };
+    let samples = if with_usage { sample(client, &jobs)? } else { BTreeMap::new() };
+    let explains = options.has("fs") && jobs.iter().any(|job| job.state == JobState::Pending);
+    let taken = if explains { taken(client, config)? } else { Default::default() };
+    let describer = Describer { config, style: Style::new(Units::Fitting), samples, taken };
     let names_subjobs = options.filter.jobs.iter().any(|id| id.tasks.is_some());
     let with_subjobs = options.has("tT") || names_subjobs;
     let query =
@@ -220,7 +228,7 @@ fn long_columns(wide: bool) -> [Column; 11] {
         Column("Username", width(-8, -15), owner),
         Column("Queue", width(-8, -15), |job| job.cell("queue")),
         Column("Jobname", width(-10, -15), |job| job.cell("Job_Name")),
-        Column("SessID", width(6, 8), |_| "--".into()),
+        Column("SessID", width(6, 8), |job| job.cell("session_id")),
         Column("NDS", width(3, 4), |job| job.cell("Resource_List.nodect")),
         Column("TSK", width(3, 5), |job| job.cell("Resource_List.ncpus")),
         Column("Memory", 6, |job| job.cell("Resource_List.mem")),
@@ -279,7 +287,7 @@ fn counted(object: &Object, state: &str) -> String {
 }
 
 /// Adds how many jobs the server has, or each queue.
-pub fn count_jobs(client: &mut Client, objects: &mut [Object], are_queues: bool) -> Result<()> {
+pub fn count_jobs(client: &mut Client, config: &Config, objects: &mut [Object], are_queues: bool) -> Result<()> {
     let jobs = client
         .call(&ListJobs {
             filter: Filter { states: JobState::LIVE.into(), ..Filter::default() },
@@ -301,6 +309,13 @@ pub fn count_jobs(client: &mut Client, objects: &mut [Object], are_queues: bool)
         };
         object.put("total_jobs", own.clone().map(Job::family).unique().count());
         object.put("state_count", COUNTED.iter().map(|(name, letters)| format!("{name}:{}", count(letters))).join(" "));
+        let (holders, mut assigned) =
+            (own.filter(|job| job.state.holds_resources() && !job.has_yielded()), Resources::default());
+        holders.clone().for_each(|job| assigned += &job.tracked());
+        assigned.named.remove(muster_schemas::quota::BILLING);
+        object.put("resources_assigned.ncpus", 0);
+        object.put_amounts("resources_assigned", &assigned, config);
+        object.put("resources_assigned.nodect", holders.map(|job| pbs::placed(job).len()).sum::<usize>());
     }
     Ok(())
 }
@@ -318,7 +333,7 @@ fn print_places(
         return Err(verbatim(170, format!("qstat: Unknown queue {name}")));
     }
     objects.retain(|object| !are_queues || names.is_empty() || names.contains(&object.name));
-    count_jobs(client, &mut objects, are_queues)?;
+    count_jobs(client, config, &mut objects, are_queues)?;
     let counts = [
         Column("  Que", 5, |all| counted(all, "Queued")),
         Column("  Run", 5, |all| counted(all, "Running")),
@@ -400,8 +415,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
             queue => return Err(verbatim(170, format!("qstat: Unknown queue {queue}"))),
         }
     }
-    let (listed, unknown) =
-        list(&mut client, &config, &options, options.has("f") || options.is_json || !options.is_long())?;
+    let (listed, unknown) = list(&mut client, &config, &options, true)?;
     let found: HashSet<JobId> = listed
         .iter()
         .filter(|listed| options.has("xH") || listed.letter() != 'F')

@@ -24,9 +24,6 @@ use crate::slurm::{
     submit::{self, allocation, context, directives},
 };
 
-/// One script serves every job that is only a command.
-const RUN_ARGUMENTS: &[u8] = b"#!/bin/sh\nexec \"$@\"\n";
-
 fn read_script(path: Option<&OsString>) -> Result<Vec<u8>> {
     let limit = limits::SCRIPT_BYTES as u64;
     match path.filter(|path| *path != "-") {
@@ -99,7 +96,7 @@ pub fn run(mut arguments: Vec<OsString>) -> Result<u8> {
     ensure!(operands.len() + usize::from(command.is_some()) <= 1, "give one script, or a command after --");
     ensure!(command.as_ref().is_none_or(|words| !words.is_empty()), "give a command after --");
     QSUB.apply_all(&mut options, &given)?;
-    let (user, mut script) = (User::from_uid(unistd::geteuid())?, RUN_ARGUMENTS.to_vec());
+    let (user, mut script) = (User::from_uid(unistd::geteuid())?, Vec::new());
     let own_shell = user
         .as_ref()
         .map(|user| user.shell.display().to_string())
@@ -215,6 +212,7 @@ fn interact(
         .chain(terminal)
         .map(OsString::from)
         .chain(place.map(OsString::from));
+    muster::failure::speak_for_srun("qsub");
     let code = srun::run(words.chain(command).collect());
     allocation::release(client, job, Exit::code(*code.as_ref().unwrap_or(&1)))?;
     say!("\nqsub: job {id} completed");

@@ -4,6 +4,7 @@
 mod compatibility;
 pub mod fields;
 mod json;
+mod libraries;
 mod sacct;
 mod sacctmgr;
 mod salloc;

@@ -20,14 +20,14 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (givens, mut operands): (Vec<_>, Vec<_>) = submit::split_components(&SBATCH, arguments)?.into_iter().unzip();
     let (operands, mut options) = (operands.pop().unwrap_or_default(), Options::default());
     givens.iter().filter(|given| given.has("wrap")).try_for_each(|given| SBATCH.apply_all(&mut options, given))?;
-    let (script, default_name, directives) = match (options.wrap.take(), operands.first()) {
+    let (script, default_name, (directives, foreign)) = match (options.wrap.take(), operands.first()) {
         (Some(command), operand) => {
             operand.into_iter().try_for_each(|word| directives::check_typography(&word.to_string_lossy()))?;
             ensure!(operand.is_none(), "Script arguments not permitted with --wrap option");
             (
                 format!("#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{command}\n").into_bytes(),
                 "wrap".into(),
-                Vec::new(),
+                Default::default(),
             )
         }
         (None, path) => {
@@ -43,6 +43,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         options = options.for_next_component();
         // The command line wins over the variables, and those over the script.
         SBATCH.apply_all(&mut options, directives.get(offset).unwrap_or(&none))?;
+        SBATCH.apply_all(&mut options, if offset == 0 { &foreign } else { &none })?;
         SBATCH.read_variables(&mut options, Some)?;
         SBATCH.apply_all(&mut options, given)?;
         options.reconcile("sbatch", given)?;
@@ -87,9 +88,9 @@ fn read_script(path: Option<&OsString>) -> Result<Vec<u8>> {
     directives::clean(&saved)
 }
 
-fn read_directives(script: &[u8], ignore_pbs: bool) -> Result<Vec<Given<Options>>> {
-    let directives = directives::read(script)?;
-    directives.warnings.iter().for_each(|warning| say!("sbatch: warning: {warning}"));
+/// Those of each component; and last, what other systems' lines add to the first.
+fn read_directives(script: &[u8], ignore_pbs: bool) -> Result<(Vec<Given<Options>>, Given<Options>)> {
+    let mut directives = directives::read(script)?;
     ensure!(directives.words.len() <= limits::COMPONENTS, "a job may have at most {} components", limits::COMPONENTS);
     let parse = |words| {
         let (given, stray) = SBATCH.parse(words)?;
@@ -102,14 +103,13 @@ fn read_directives(script: &[u8], ignore_pbs: bool) -> Result<Vec<Given<Options>
         ensure!(!given.has("wrap"), "--wrap cannot be given in a script");
         submit::check_exclusions(&given).map(|()| given)
     };
-    let givens = directives.words.into_iter().map(parse).collect::<Result<Vec<_>>>()?;
+    let givens = std::mem::take(&mut directives.words).into_iter().map(parse).collect::<Result<Vec<_>>>()?;
     let is_wanted = !ignore_pbs
         && std::env::var_os("SBATCH_IGNORE_PBS").is_none()
         && !givens.iter().any(|given| given.has("ignore-pbs"));
-    if let Some(line) = directives.pbs_line.filter(|_| is_wanted) {
-        say!("sbatch: warning: line {line} of the script: #PBS lines are ignored; qsub reads them");
-    }
-    Ok(givens)
+    let foreign = if is_wanted { SBATCH.parse(directives.foreign()?)?.0 } else { Given::default() };
+    directives.warnings.iter().for_each(|warning| say!("sbatch: warning: {warning}"));
+    Ok((givens, foreign))
 }
 
 pub(super) fn streams(options: &Options) -> Streams {

@@ -30,6 +30,7 @@ use muster_schemas::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    libraries::{self, Libraries},
     srun::{follow, input, output::Printer},
     submit, values,
 };
@@ -41,14 +42,15 @@ const RECEIVE: &str = "--receive-broadcast";
 pub(super) struct Options {
     job: Option<Selector>,
     nodes: Vec<Name>,
+    libraries: Libraries,
     force: bool,
     preserve: bool,
     verbose: bool,
 }
 
 impl Options {
-    pub fn forced() -> Self {
-        Self { force: true, ..Self::default() }
+    pub fn forced(libraries: Libraries) -> Self {
+        Self { libraries, force: true, ..Self::default() }
     }
 }
 
@@ -61,11 +63,14 @@ struct Delivery {
     /// When it was last read and written.
     times: Option<(SystemTime, SystemTime)>,
     force: bool,
+    makes_directory: bool,
 }
 
 #[rustfmt::skip]
 const TABLE: &[Opt<Options>] = &[
     optional("C,compress", "library", "a hint, with no effect").does(hint),
+    value("exclude", "directories", "with --send-libs, leave out the libraries here; or NONE").from(&["SBCAST_EXCLUDE"])
+        .does(|o, v| put(&mut o.libraries.excluded, v.to_owned())),
     flag("f,force", "replace a file that exists").from(&["SBCAST_FORCE"])
         .does(|o, _| put(&mut o.force, true)),
     value("j,jobid", "job[+offset][.step]", "the job, or the step whose nodes get it").from(&["SLURM_JOB_ID"])
@@ -74,6 +79,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.nodes, values::hosts(v)?)),
     flag("p,preserve", "keep the file's times as well as its mode").from(&["SBCAST_PRESERVE"])
         .does(|o, _| put(&mut o.preserve, true)),
+    optional("send-libs", "yes|no", "copy the program's shared libraries too, into DEST_libs").from(&["SBCAST_SEND_LIBS"])
+        .does(|o, v| put(&mut o.libraries.are_sent, submit::grammar::yes_or_no(v)?)),
     value("s,size", "bytes", "a hint, with no effect").does(hint),
     value("t,timeout", "seconds", "a hint, with no effect").does(hint),
     value("F,treewidth", "n", "a hint, with no effect").or(&["fanout"]).does(hint),
@@ -81,8 +88,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.verbose, true)),
 ];
 
-pub(super) static SBCAST: Command<Options> =
-    Command::new("sbcast", "SOURCE DEST", TABLE, "exclude Z,no-allocation send-libs");
+pub(super) static SBCAST: Command<Options> = Command::new("sbcast", "SOURCE DEST", TABLE, "Z,no-allocation");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if let [first, delivery] = &arguments[..]
@@ -126,19 +132,34 @@ pub(super) fn send(
     destination: &str,
     options: &Options,
 ) -> Result<u8> {
-    let file = File::open(source).with_context(|| format!("Can't open `{}`", source.display()))?;
-    let facts = file.metadata()?;
-    ensure!(facts.is_file(), "`{}` is not a regular file", source.display());
     let name = source.file_name().filter(|_| destination.ends_with('/')).unwrap_or_default();
     let step = options.job.as_ref().and_then(|job| job.step).unwrap_or(StepId::Batch);
     let values = pattern::Values { node: "%n", ..jobs[0].pattern_values(step) };
     let path = pattern::expand(&destination.replace("%n", "%N"), values) + &name.to_string_lossy();
+    let code = send_file(client, jobs, source, (&path, false), options)?;
+    options.libraries.of(source)?.iter().try_fold(code, |code, library| {
+        let path = format!("{}/{}", libraries::directory(&path), library.file_name().unwrap_or_default().display());
+        if code > 0 { Ok(code) } else { send_file(client, jobs, library, (&path, true), options) }
+    })
+}
+
+fn send_file(
+    client: &mut Client,
+    jobs: &[Job],
+    source: &Path,
+    (path, makes_directory): (&str, bool),
+    options: &Options,
+) -> Result<u8> {
+    let file = File::open(source).with_context(|| format!("Can't open `{}`", source.display()))?;
+    let facts = file.metadata()?;
+    ensure!(facts.is_file(), "`{}` is not a regular file", source.display());
     let delivery = Delivery {
         path: std::path::absolute(path)?.to_string_lossy().into(),
         size: facts.len(),
         mode: facts.permissions().mode() & 0o777,
         times: options.preserve.then(|| anyhow::Ok((facts.accessed()?, facts.modified()?))).transpose()?,
         force: options.force,
+        makes_directory,
     };
     let is_ours = |node: &Name| jobs.iter().flat_map(|job| &job.shares).any(|share| share.node == *node);
     if let Some(outside) = options.nodes.iter().find(|node| !is_ours(node)) {
@@ -214,6 +235,9 @@ fn receive(delivery: Delivery) -> Result<u8> {
             return Err(nix::errno::Errno::EEXIST.into());
         }
         let directory = Path::new(&path).parent().unwrap_or("/".as_ref());
+        if delivery.makes_directory {
+            std::fs::create_dir_all(directory)?;
+        }
         std::fs::metadata(directory)?;
         let mut partial = tempfile::Builder::new().prefix(".sbcast").tempfile_in(directory)?;
         if std::io::copy(&mut std::io::stdin(), partial.as_file_mut())? != delivery.size {

@@ -116,7 +116,7 @@ const TABLE: &[Opt<Options>] = &[
     optional("s,steps", "ids", "steps instead of jobs")
         .does(|o, v| { o.steps = true; add_jobs(o, v) }),
     value("u,user", "users", "only these users' jobs").or(&["users"]).from(&["SQUEUE_USERS"])
-        .does(|o, v| add(&mut o.filter.users, users::find_all(v)?)),
+        .does(|o, v| add(&mut o.filter.users, items(v).map(|name| user_or_nobody(&name)))),
     optional("yaml", "parser", "print the jobs as YAML")
         .does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
     value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
@@ -234,4 +234,11 @@ pub fn unfold(job: Job) -> Vec<Job> {
     let Some(ArrayPart { array, tasks, .. }) = &job.array else { return vec![job] };
     let one = |task| ArrayPart { array: *array, tasks: IndexSet::one(task), is_folded: false };
     tasks.iter().map(|task| Job { array: Some(one(task)), ..job.clone() }).collect()
+}
+
+/// As in Slurm, one who is unknown is named, and has no jobs.
+fn user_or_nobody(name: &str) -> muster_schemas::ids::Uid {
+    users::find(name)
+        .inspect_err(|problem| muster::say!("squeue: error: {problem}\n"))
+        .unwrap_or(muster_schemas::ids::Uid(u32::MAX))
 }

@@ -52,6 +52,7 @@ pub(super) fn nodes<'a>(
         ..NodeConfig::default()
     };
     let (mut outage, mut reason, mut boards) = (None, String::from("Set in slurm.conf"), 1);
+    let (mut reserved_cores, mut reserved_mb) = (0, 0);
     each_pair(pairs, |key, text| {
         let count = || number(text, 1..=limits::NODE_CPUS);
         match key {
@@ -61,6 +62,8 @@ pub(super) fn nodes<'a>(
             "corespersocket" => node.cores_per_socket = count()?,
             "threadspercore" => node.threads_per_core = count()?,
             "tmpdisk" => node.tmp_mb = number(text, 0..=limits::AMOUNT)?,
+            "corespeccount" => reserved_cores = number(text, 0..=limits::NODE_CPUS)?,
+            "memspeclimit" => reserved_mb = number(text, 0..=limits::AMOUNT)?,
             "port" => {}
             "boards" => boards = count()?,
             "reason" => reason = text.into(),
@@ -91,6 +94,11 @@ pub(super) fn nodes<'a>(
     if node.resources.cpus > limits::NODE_CPUS.into() {
         return Err(format!("a node may have at most {} CPUs", limits::NODE_CPUS));
     }
+    node.reserved = Resources::new(u64::from(reserved_cores) * node.cpus_in(super::Unit::Core), reserved_mb);
+    if node.reserved.cpus >= node.resources.cpus || reserved_mb >= node.resources.memory_mb {
+        return Err("CoreSpecCount or MemSpecLimit leaves nothing for jobs".into());
+    }
+    node.resources -= &node.reserved;
     let names = hostlist::expand(names).map_err(|error| error.to_string())?;
     if names.is_empty() {
         return Err("NodeName has no name".into());

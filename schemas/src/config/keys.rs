@@ -231,6 +231,7 @@ static KEYS: &[Key] = &[
         let unit = ["_CPU", "_CORE", "_SOCKET", ""][settings.allocation_unit as usize];
         let more = [
             (settings.count_memory, "_MEMORY"),
+            (settings.one_task_per_core, ",CR_ONE_TASK_PER_CORE"),
             (settings.scheduling.least_loaded, ",CR_LLN"),
             (settings.scheduling.packs_steps, ",CR_PACK_NODES"),
         ];
@@ -435,10 +436,11 @@ pub(super) fn given(settings: &Settings, key: &str) -> Option<String> {
 }
 
 fn set_selection(settings: &mut Settings, text: &str) -> Result<(), Invalid> {
-    let known = "cr_cpu cr_cpu_memory cr_core cr_core_memory cr_socket cr_socket_memory cr_memory cr_core_default_dist_block cr_lln cr_pack_nodes";
+    let known = "cr_cpu cr_cpu_memory cr_core cr_core_memory cr_socket cr_socket_memory cr_memory cr_core_default_dist_block cr_lln cr_pack_nodes cr_one_task_per_core";
     let words = words(text, known)?;
     let has = |start: &str| words.iter().any(|word| word.starts_with(start) && !word.ends_with("_block"));
     (settings.scheduling.least_loaded, settings.scheduling.packs_steps) = (has("cr_lln"), has("cr_pack"));
+    settings.one_task_per_core = has("cr_one_task");
     settings.count_memory = words.iter().any(|word| word.ends_with("_memory"));
     settings.allocation_unit = match settings.allocation_unit {
         Unit::Node => Unit::Node,

@@ -88,6 +88,8 @@ pub struct Settings {
     /// Memory is a resource that jobs use up and are held to.
     pub count_memory: bool,
     pub allocation_unit: Unit,
+    /// Unless the job says otherwise.
+    pub one_task_per_core: bool,
     pub max_memory: Option<Memory>,
     pub per_gpu: PerGpu,
     pub gpu_frequency: Option<Frequency>,
@@ -139,6 +141,7 @@ impl Default for Settings {
             default_memory: None,
             count_memory: true,
             allocation_unit: Unit::Cpu,
+            one_task_per_core: false,
             max_memory: None,
             per_gpu: PerGpu::default(),
             gpu_frequency: None,
@@ -260,6 +263,8 @@ pub struct NodeConfig {
     /// `NodeAddr` or `NodeHostname`. Hosts call the controller, so it only says whether the node is on the head.
     pub address: String,
     pub resources: Resources,
+    /// Kept for the system, besides `resources`. Its CPUs are the last.
+    pub reserved: Resources,
     pub equipment: Equipment,
     /// These follow from `equipment`, by [`Self::equip`]. GPUs come first.
     pub devices: std::sync::Arc<[Device]>,
@@ -296,9 +301,14 @@ impl NodeConfig {
         }
     }
 
+    /// Its CPUs and memory, with what is reserved.
+    pub fn size(&self) -> Resources {
+        Resources::new(self.resources.cpus + self.reserved.cpus, self.resources.memory_mb + self.reserved.memory_mb)
+    }
+
     pub fn cpus_in(&self, unit: Unit) -> u64 {
         // A node may be declared with a CPU for each core, whatever its threads.
-        let per_socket = (self.resources.cpus / u64::from(self.sockets.max(1))).max(1);
+        let per_socket = (self.size().cpus / u64::from(self.sockets.max(1))).max(1);
         match unit {
             Unit::Cpu => 1,
             Unit::Core => (per_socket / u64::from(self.cores_per_socket.max(1))).max(1),

@@ -63,6 +63,7 @@ pub struct Rules {
     pub quotas: Vec<Quota>,
     pub defaults: ResourceList,
     pub maximums: ResourceList,
+    pub minimums: ResourceList,
     pub comment: String,
 }
 

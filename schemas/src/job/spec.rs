@@ -105,6 +105,7 @@ pub struct Batch {
     pub context: Digest,
     /// Where the script was read from.
     pub path: String,
+    /// With an empty script, they are the command.
     pub arguments: Vec<Bytes>,
     pub streams: Streams,
 }

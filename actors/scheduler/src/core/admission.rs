@@ -58,7 +58,7 @@ impl Core {
         self.choose_partition(spec)?;
         let (site, Some(own)) = (&self.state.config.site, &mut spec.pbs) else { return Ok(()) };
         let partition = self.partition(&spec.partitions[0])?;
-        let (request, limit) =
+        let (mut request, limit) =
             muster_schemas::pbs::resolve(&mut own.resources, site, [&partition.policy.rules, &site.rules])?;
         if limit.is_some_and(|limit| limit > partition.max_time) {
             return Err(Refusal::PastMaximum(format!(
@@ -66,10 +66,13 @@ impl Core {
                 muster_schemas::pbs::format_duration(partition.max_time.seconds().unwrap_or(0))
             )));
         }
-        if own.resources["place"].contains("exclhost") && !self.state.index.served.is_empty() {
-            return Err(Refusal::ResourceValue(
-                "place=exclhost is not supported where there are vnodes; excl takes whole vnodes".into(),
-            ));
+        let index = &self.state.index;
+        for chunk in request.chunks.iter_mut().filter(|_| !index.served.is_empty()) {
+            let mut nodes = index.partitions[&partition.name].nodes.iter();
+            let holds = |node: &usize| {
+                chunk.each.fits_in(&index.nodes[*node].room.capacity) && chunk.accepts(&self.state.config.nodes[*node])
+            };
+            chunk.is_gathered = !nodes.any(holds);
         }
         (spec.request, spec.time_limit) = (request.into(), limit);
         Ok(())
@@ -93,6 +96,10 @@ impl Core {
             (std::sync::Arc::make_mut(&mut spec.request), partition.max_memory.or(config.settings.max_memory));
         if request.memory_is_optional {
             return Ok(());
+        }
+        for chunk in request.chunks.iter_mut().filter(|chunk| config.settings.one_task_per_core && chunk.each.cpus > 0)
+        {
+            chunk.shape.copies_per_core = chunk.shape.copies_per_core.max(1);
         }
         let names_no_memory = |request: &Request| !request.all_memory && request.minimum().memory_mb == 0;
         if let Some(asked) = &spec.gres {

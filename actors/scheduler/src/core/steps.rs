@@ -128,7 +128,7 @@ impl Core {
                 .node_numbers
                 .get(node)
                 .filter(|_| settings.constrains.cores && job.shares.iter().all(|share| share.served_by.is_none()))
-                .map_or(0, |number| state.config.nodes[*number].resources.cpus as u32)
+                .map_or(0, |number| state.config.nodes[*number].size().cpus as u32)
         };
         let context = state.blobs.get(&batch.map_or(step.spec.context, |batch| batch.context));
         let for_tasks = |program: &Option<String>| program.clone().filter(|_| key.step.is_users());

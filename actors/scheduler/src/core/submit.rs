@@ -241,7 +241,11 @@ impl Core {
         if !(1..=limits::CHUNKS).contains(&request.chunks.len()) || !request.chunks.iter().all(is_sound) {
             return Err(Refusal::Malformed("the counts of nodes, tasks or CPUs are zero, too large or at odds".into()));
         }
-        let mut labels = request.constraint.labels().chain(request.preferred.labels());
+        if request.chunks.len() > 1 && request.chunks.iter().any(|chunk| chunk.pooled.is_some()) {
+            return Err(Refusal::Gres("GPUs in all go with one chunk only".into()));
+        }
+        let mut labels =
+            [&request.constraint, &request.preferred, &request.leading].into_iter().flat_map(|own| own.labels());
         match labels.find(|label| !self.state.config.nodes.iter().any(|node| node.labels.contains(label))) {
             Some(unknown) => Err(Refusal::UnknownLabel(format!("no node has {unknown}"))),
             None => Ok(()),
@@ -292,6 +296,7 @@ fn is_sound(chunk: &Chunk) -> bool {
         && chunk.each.amounts().chain(chunk.per_node.amounts()).all(|amount| amount <= limits::AMOUNT)
         && chunk.each.cpus + chunk.per_node.cpus > 0
         && nodes_fit
+        && (!chunk.is_gathered || chunk.min_copies() as usize <= limits::CHUNKS)
         && chunk.pooled.as_ref().is_none_or(|pooled| {
             let copies = u64::from(pooled.count) * u64::from(pooled.copies_each);
             pooled.each.amounts().all(|amount| amount <= limits::AMOUNT)

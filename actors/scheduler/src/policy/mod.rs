@@ -3,6 +3,7 @@
 mod choose;
 pub mod fair_tree;
 pub mod forecast;
+mod hosts;
 mod levels;
 pub mod limits;
 mod placement;

@@ -32,6 +32,9 @@ pub struct Claim {
     pub by_chunk: Vec<u32>,
 }
 
+/// A node, and the copies and resources that one chunk has there.
+type Part = (usize, u32, Resources);
+
 /// What is free on a node. Nothing, if the job may not use it.
 pub type Free<'a> = &'a dyn Fn(usize) -> Option<Resources>;
 
@@ -146,15 +149,32 @@ impl<'a> Placer<'a> {
                         && !self.is_among(&self.request.excluded, *number)
                 };
                 let free = |number| Some(number).filter(suits).and_then(free);
-                if self.request.arrangement == Arrangement::Together && self.request.min_copies() > 1 {
-                    self.nodes.chunks(1).find_map(|one| self.among(one).fit_chunks(constraint, &free))
-                } else if self.request.contiguous {
-                    self.fit_in_a_row(constraint, &free)
-                } else {
-                    self.fit_chunks(constraint, &free)
-                }
+                let mut claims = match self.request.whole_hosts && self.has_vnodes() {
+                    true => self.fit_whole_hosts(&free, |free| self.fit_arranged(constraint, free)),
+                    false => self.fit_arranged(constraint, &free),
+                }?;
+                let leads = |claim: &Claim| self.request.leading.each.accept(&self.node(claim.node).labels);
+                let first = claims.iter().position(leads).unwrap_or(0);
+                claims[..=first].rotate_right(1);
+                Some(claims)
             })
         })
+    }
+
+    fn fit_arranged(&self, constraint: &Constraint, free: Free) -> Option<Vec<Claim>> {
+        let (is_packed, fit_among) = (
+            self.request.arrangement == Arrangement::Together && self.request.min_copies() > 1,
+            |nodes: &[usize]| self.among(nodes).fit_chunks(constraint, free),
+        );
+        if is_packed && self.has_vnodes() {
+            self.by_host().iter().find_map(|nodes| fit_among(nodes))
+        } else if is_packed {
+            self.nodes.chunks(1).find_map(fit_among)
+        } else if self.request.contiguous {
+            self.fit_in_a_row(constraint, free)
+        } else {
+            self.fit_chunks(constraint, free)
+        }
     }
 
     fn fit_in_a_row(&self, constraint: &Constraint, free: Free) -> Option<Vec<Claim>> {
@@ -175,47 +195,83 @@ impl<'a> Placer<'a> {
         let (chunks, mut first) = (&self.request.chunks, None);
         // Those that few nodes suit choose first.
         for (position, chunk) in chunks.iter().enumerate().sorted_by_key(|(_, chunk)| chunk.labels.is_empty()) {
-            let room = |number| {
-                let mut free = free(number);
-                let Some(claim) = claims.get(&number) else { return self.copies_that_fit(chunk, number, free) };
-                free.take_if(|_| self.request.arrangement == Arrangement::Apart);
-                free.iter_mut().for_each(|free| *free -= &claim.resources);
-                self.copies_beside_own(chunk, number, free)
-            };
-            let is_led = position == 0 && chunk.host.is_none();
-            let (required, is_pool) =
-                if is_led { self.required(chunk, constraint, &room)? } else { Default::default() };
-            let place = |nodes| match &chunk.pooled {
-                Some(pooled) => {
-                    let units = |number| self.offer(chunk, number, free(number));
-                    self.place_pooled(
-                        chunk,
-                        pooled,
-                        nodes,
-                        &Choice { required: &required, is_pool, copies: &room, units: &units },
-                    )
+            for _ in 0..if chunk.is_gathered { chunk.min_copies() } else { 1 } {
+                let is_led = position == 0 && chunk.host.is_none();
+                let parts = match chunk.is_gathered {
+                    true => self.gather_copy(chunk, &claims, free),
+                    false => self.place_chunk(chunk, is_led.then_some(constraint), &claims, free),
+                };
+                for (node, copies, resources) in parts? {
+                    let claim = claims.entry(node).or_insert(Claim { node, ..Claim::default() });
+                    claim.tasks += copies;
+                    claim.resources += &resources;
+                    if chunks.len() > 1 {
+                        claim.by_chunk.resize(chunks.len(), 0);
+                        claim.by_chunk[position] += copies;
+                        first = first.or(is_led.then_some(node));
+                    }
                 }
-                None => Some(
-                    self.place(chunk, nodes, &required, is_pool, &room)?.into_iter().map(|offer| (offer, 0)).collect(),
-                ),
-            };
-            let offers = match &chunk.node_counts[..] {
-                [] => place(chunk.nodes.map(|range| (range.min, range.max))),
-                counts => counts.iter().rev().find_map(|count| place(Some((*count, *count)))),
-            };
-            for ((node, copies), units) in offers? {
-                let claim = claims.entry(node).or_insert(Claim { node, ..Claim::default() });
-                claim.tasks += copies;
-                if chunks.len() > 1 {
-                    claim.by_chunk.resize(chunks.len(), 0);
-                    claim.by_chunk[position] = copies;
-                    first = first.or((position == 0 && chunk.host.is_none()).then_some(node));
-                }
-                claim.resources += &self.amounts(chunk, node, copies, units);
             }
         }
         let first = first.and_then(|node| claims.remove(&node));
         Some(first.into_iter().chain(claims.into_values()).map(|claim| self.widened(claim)).collect())
+    }
+
+    fn gather_copy(&self, chunk: &Chunk, claims: &BTreeMap<usize, Claim>, free: Free) -> Option<Vec<Part>> {
+        let left = |number| match claims.get(&number) {
+            Some(claim) => self.left_beside(claim, free(number)),
+            None => free(number).filter(|free| self.has_to_itself(number, free)),
+        };
+        let is_apart = self.request.arrangement == Arrangement::OnHostsApart;
+        let is_open = |host: &usize| !is_apart || claims.keys().all(|node| self.host_of(*node) != *host);
+        let parts = self.gather(chunk, self.nodes.iter().map(|node| self.host_of(*node)).filter(is_open), &left)?;
+        Some(parts.into_iter().enumerate().map(|(place, (node, part))| (node, u32::from(place == 0), part)).collect())
+    }
+
+    /// What a chunk finds on a node of which the job has some already.
+    fn left_beside(&self, claim: &Claim, free: Option<Resources>) -> Option<Resources> {
+        let mut free =
+            free.filter(|_| matches!(self.request.arrangement, Arrangement::Free | Arrangement::Together))?;
+        free -= &claim.resources;
+        Some(free)
+    }
+
+    /// The chunk that has the `constraint` also gets the nodes that the job requires.
+    fn place_chunk(
+        &self,
+        chunk: &Chunk,
+        constraint: Option<&Constraint>,
+        claims: &BTreeMap<usize, Claim>,
+        free: Free,
+    ) -> Option<Vec<Part>> {
+        let room = |number| match claims.get(&number) {
+            Some(claim) => self.copies_beside_own(chunk, number, self.left_beside(claim, free(number))),
+            None => self.copies_that_fit(chunk, number, free(number)),
+        };
+        let is_by_host = self.request.arrangement == Arrangement::OnHostsApart && self.has_vnodes();
+        let delegates = is_by_host.then(|| self.one_of_each_host(claims, &room));
+        let placer = self.among(delegates.as_deref().unwrap_or(self.nodes));
+        let (required, is_pool) =
+            constraint.map_or(Some(Default::default()), |constraint| placer.required(chunk, constraint, &room))?;
+        let part = |((node, copies), units): (Offer, u32)| (node, copies, self.amounts(chunk, node, copies, units));
+        let place = |nodes| match &chunk.pooled {
+            Some(pooled) => {
+                let units = |number| self.offer(chunk, number, free(number));
+                let choice = Choice { required: &required, is_pool, copies: &room, units: &units };
+                Some(placer.place_pooled(chunk, pooled, nodes, &choice)?.into_iter().map(part).collect())
+            }
+            None => Some(
+                placer
+                    .place(chunk, nodes, &required, is_pool, &room)?
+                    .into_iter()
+                    .map(|offer| part((offer, 0)))
+                    .collect(),
+            ),
+        };
+        match &chunk.node_counts[..] {
+            [] => place(chunk.nodes.map(|range| (range.min, range.max))),
+            counts => counts.iter().rev().find_map(|count| place(Some((*count, *count)))),
+        }
     }
 
     /// Whether nobody else has any of what it wants all of.

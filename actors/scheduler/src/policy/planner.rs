@@ -494,8 +494,14 @@ impl<'a> Planner<'a> {
     fn candidates(&mut self, placer: &Placer<'a>, is_thorough: bool) -> Candidates {
         let (state, rooms) = (self.ranking.view.state, &self.timeline.rooms);
         let members = &state.index.partitions[&placer.partition.name];
-        let cpus =
-            placer.spec.request.chunks.iter().map(|chunk| chunk.each.cpus + chunk.per_node.cpus).min().unwrap_or(0);
+        let cpus = placer
+            .spec
+            .request
+            .chunks
+            .iter()
+            .map(|chunk| if chunk.is_gathered { 1 } else { chunk.each.cpus + chunk.per_node.cpus })
+            .min()
+            .unwrap_or(0);
         let has_room = |node: &usize| placer.depth > 1 || rooms.idle_cpus(*node) >= cpus;
         let list = |nodes: &mut dyn Iterator<Item = usize>| {
             let own =

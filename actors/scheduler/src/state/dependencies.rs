@@ -84,8 +84,10 @@ impl State {
         let singletons: Vec<JobId> =
             next.into_iter().flat_map(|family| self.family(family)).map(|job| job.id).collect();
         let tasks = job.array.as_ref().map(|part| part.tasks.clone()).unwrap_or_default();
+        // A task's own id stands for that task, whatever index comes with it.
         let concerns = |condition: &Condition| {
-            targets.contains(&condition.job) && condition.task.is_none_or(|task| tasks.contains(task))
+            let is_its_task = condition.job != targets[1] || condition.task.is_none_or(|task| tasks.contains(task));
+            targets.contains(&condition.job) && is_its_task
         };
         for waiting in dependents {
             self.review(at, waiting, concerns, false);

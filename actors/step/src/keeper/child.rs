@@ -271,7 +271,7 @@ impl Child<'_> {
                 .iter()
                 .try_for_each(|door| File::options().write(true).open(door)?.write_all(b"0"))
                 .context("cannot join a cgroup")?,
-            None => shepherd::interpose()?,
+            None => shepherd::interpose(plan.waits_for_children)?,
         }
         unistd::setsid()?;
         // SAFETY: this installs no handler.

@@ -36,6 +36,7 @@ use crate::protocol::{Endpoint, FromKeeper, PartPlan, TaskPlan};
 const UNREAD_OUTPUT_LIFE: Duration = Duration::from_secs(3600);
 const SCRIBE_PATIENCE: Duration = Duration::from_secs(5);
 
+const CHILDREN_POLL: Duration = Duration::from_millis(100);
 const EPILOG_PATIENCE: Duration = Duration::from_secs(30);
 
 enum Phase {
@@ -65,6 +66,7 @@ pub struct Part {
     scribes: Vec<i32>,
     late_warnings: Vec<String>,
     launch_error: Option<String>,
+    waits_for_children: bool,
     is_stopping: bool,
     is_frozen: bool,
     /// The samples showed it over its limit.
@@ -91,6 +93,7 @@ impl Part {
             scribes: Vec::new(),
             late_warnings: Vec::new(),
             launch_error: None,
+            waits_for_children: false,
             is_stopping: false,
             over_memory: false,
             timer: None,
@@ -108,7 +111,7 @@ impl Part {
         if let Some(Endpoint::File { path, .. }) = &plan.notices {
             part.notice_file = Some((Identity::of(&plan), path.clone()));
         }
-        part.brief = Some(plan.brief.clone());
+        (part.brief, part.waits_for_children) = (Some(plan.brief.clone()), plan.waits_for_children);
         part.plan = (!plan.epilogs.is_empty()).then(|| plan.into());
         part.introduce(tools);
         part
@@ -316,7 +319,7 @@ impl Part {
     pub fn wake(&mut self, tools: &mut Tools) {
         self.set_timer(tools, None);
         match self.phase {
-            Phase::Running => _ = self.signal(SIGKILL, Reach::All),
+            Phase::Running if self.is_stopping => _ = self.signal(SIGKILL, Reach::All),
             Phase::Journaled if self.stdio.unread_for() >= UNREAD_OUTPUT_LIFE => self.stdio.abandon(tools),
             _ => {}
         }
@@ -330,7 +333,11 @@ impl Part {
 
     /// Moves on as far as it can. Says whether it is still needed.
     pub fn advance(&mut self, tools: &mut Tools) -> bool {
-        if matches!(self.phase, Phase::Running) && self.tasks.iter().all(Task::has_exited) {
+        let have_exited = matches!(self.phase, Phase::Running) && self.tasks.iter().all(Task::has_exited);
+        if have_exited && self.waits_for_children && !self.is_stopping && self.signal(0, Reach::All) {
+            // One that has left its session is not known when it exits.
+            self.set_timer(tools, Some(CHILDREN_POLL));
+        } else if have_exited {
             self.phase = Phase::Clearing(Duration::from_millis(1));
             self.report_memory_kills(tools);
             std::mem::take(&mut self.late_warnings).into_iter().for_each(|text| self.warn(text, tools));

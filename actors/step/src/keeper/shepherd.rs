@@ -16,7 +16,7 @@ use nix::{
 use super::child::close_all_but;
 
 /// Forks, and returns only in the child. The parent stays as its shepherd, and ends as it did.
-pub fn interpose() -> Result<()> {
+pub fn interpose(waits_for_children: bool) -> Result<()> {
     let keeper = unistd::getppid();
     SigSet::all().thread_block()?;
     prctl::set_child_subreaper(true)?;
@@ -27,10 +27,12 @@ pub fn interpose() -> Result<()> {
     let mut status = None;
     // SAFETY: the calls get valid pointers or none. `nix` has no real-time signals.
     unsafe {
-        while status.is_none() && unistd::getppid() == keeper {
+        let has_children = || waits_for_children && !descendants(unistd::getpid().as_raw()).is_empty();
+        while (status.is_none() || has_children()) && unistd::getppid() == keeper {
             match libc::sigwaitinfo(SigSet::all().as_ref(), std::ptr::null_mut()) {
                 libc::SIGCHLD | -1 => {}
-                signal => _ = libc::kill(child.as_raw(), signal),
+                signal if status.is_none() => _ = libc::kill(child.as_raw(), signal),
+                _ => {}
             }
             let mut word = 0;
             while let pid @ 1.. = libc::waitpid(-1, &mut word, libc::WNOHANG) {

@@ -65,7 +65,9 @@ fn put_rules(object: &mut Object, rules: &Rules, config: &Config) {
     {
         object.put(name, quotas.into_iter().map(entry).join(","));
     }
-    for (list, values) in [("resources_max", &rules.maximums), ("resources_default", &rules.defaults)] {
+    for (list, values) in
+        [("resources_max", &rules.maximums), ("resources_min", &rules.minimums), ("resources_default", &rules.defaults)]
+    {
         values.iter().for_each(|(name, value)| object.put(format!("{list}.{name}"), value));
     }
     object.put("comment", &rules.comment);

@@ -97,17 +97,23 @@ fn set_rule(rules: &mut Rules, site: &Site, setting: &Setting) -> Result<()> {
         _ if is_soft => return Err(unsupported(&setting.name)),
         ("max_queued", "") => set_quotas(rules, site, setting, Measure::Submitted, false)?,
         ("comment", "") => rules.comment = setting.value.clone().unwrap_or_default(),
-        ("resources_default", "") if setting.value.is_none() => rules.defaults.clear(),
-        ("resources_max", "") if setting.value.is_none() => rules.maximums.clear(),
-        (list @ ("resources_default" | "resources_max"), _) => {
+        (list @ ("resources_default" | "resources_max" | "resources_min"), _) => {
+            let values = match list {
+                "resources_max" => &mut rules.maximums,
+                "resources_min" => &mut rules.minimums,
+                _ => &mut rules.defaults,
+            };
+            if resource.is_empty() && setting.value.is_none() {
+                values.clear();
+                return Ok(());
+            }
             pbs::resource(site, resource)?;
-            let values = if list == "resources_max" { &mut rules.maximums } else { &mut rules.defaults };
             values.remove(resource);
             values.extend(setting.value.clone().map(|value| (resource.into(), value)));
-            // A default or maximum that no job could be checked by is refused now.
+            // A default or bound that no job could be checked by is refused now.
             let (none, mut any) = (Rules::default(), Default::default());
             pbs::resolve(&mut any, site, [&Rules { defaults: rules.defaults.clone(), ..Rules::default() }, &none])?;
-            for (name, most) in &rules.maximums {
+            for (name, most) in rules.maximums.iter().chain(&rules.minimums) {
                 pbs::amount(site, name, most)
                     .and_then(|_| if name == "walltime" { Ok(()) } else { pbs::tracked_name(site, name).map(drop) })?;
             }

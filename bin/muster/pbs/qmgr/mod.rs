@@ -136,7 +136,9 @@ fn show(client: &mut Client, Directive { verb, kind, names, settings }: &Directi
             };
             chosen.iter_mut().filter(is_offline).for_each(|node| node.put("state", "offline"));
         }
-        (Verb::List, Kind::Queue | Kind::Server) => qstat::count_jobs(client, &mut chosen, *kind == Kind::Queue)?,
+        (Verb::List, Kind::Queue | Kind::Server) => {
+            qstat::count_jobs(client, &config, &mut chosen, *kind == Kind::Queue)?
+        }
         _ => {}
     }
     let is_wanted = |name: &str| {

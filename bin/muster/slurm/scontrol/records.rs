@@ -203,8 +203,7 @@ pub fn step(row: &StepRow, style: &Style) -> Vec<String> {
 
 pub fn node(node: &NodeView, partitions: &[PartitionConfig], with_details: bool, style: &Style) -> Vec<String> {
     let NodeView { config, status, allocated, load, .. } = node;
-    let (Resources { cpus, memory_mb, .. }, machine) =
-        (&config.resources, status.inventory.clone().unwrap_or_default());
+    let (Resources { cpus, memory_mb, .. }, machine) = (config.size(), status.inventory.clone().unwrap_or_default());
     let (cpu_load, free_memory) = load
         .map_or(("N/A".into(), "N/A".into()), |load| (format!("{:.2}", load.cpus), load.free_memory_mb.to_string()));
     let features = or_null(&config.labels.join(","));
@@ -213,7 +212,7 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], with_details: bool,
     let time = |time| style.time_or(status.inventory.as_ref().and(Some(time)), "None");
     let mut lines = vec![
         format!("NodeName={} Arch={} CoresPerSocket={} ", config.name, machine.architecture, config.cores_per_socket),
-        format!("CPUAlloc={} CPUEfctv={cpus} CPUTot={cpus} CPULoad={cpu_load}", allocated.cpus),
+        format!("CPUAlloc={} CPUEfctv={} CPUTot={cpus} CPULoad={cpu_load}", allocated.cpus, config.resources.cpus),
         format!("AvailableFeatures={features}"),
         format!("ActiveFeatures={features}"),
         format!("Gres={}", or_null(&gres::configured(config))),
@@ -256,6 +255,11 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], with_details: bool,
             .and_then(|drain| drain.until)
             .map(|until| format!("ResumeAfterTime={}", style.time(until))),
     );
+    let reserved = [
+        ("CoreSpecCount", config.reserved.cpus / config.cpus_in(muster_schemas::config::Unit::Core)),
+        ("MemSpecLimit", config.reserved.memory_mb),
+    ];
+    lines.extend(reserved.iter().filter(|(_, amount)| *amount > 0).map(|(key, amount)| format!("{key}={amount}")));
     lines.extend(node.reservation.iter().map(|(name, _)| format!("ReservationName={name}")));
     let remarks = [("Comment", &config.comment), ("Extra", &config.extra)];
     lines.extend(set_only(remarks));

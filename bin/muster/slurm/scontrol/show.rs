@@ -9,7 +9,7 @@ use muster_schemas::{
     SLURM_VERSION,
     api::{
         policy::ListReservations,
-        scheduler::{Filter, GetConfig, ListJobs, ListNodes, Listing, Nodes, Ping},
+        scheduler::{Filter, GetConfig, ListJobs, ListNodes, Listing, Nodes, Ping, Pong},
     },
     config::keys::{self, hint},
     ids::Selector,
@@ -25,7 +25,7 @@ use crate::slurm::{
 };
 
 const ENTITIES: &str = "jobs jobid nodes nodename partitions partitionname steps config hostnames hostlist hostlistsorted \
-    reservations federation topology burstbuffer licenses";
+    reservations federation topology burstbuffer licenses daemons";
 
 /// Hints that scripts look for, with what they are taken to be when unset.
 const SHOWN_HINTS: [(&str, &str); 7] = [
@@ -130,7 +130,17 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
             }
         }
         (Some("licenses"), _) => return licenses(options, name, &style),
+        (Some("config"), Some(notation)) => {
+            let (settings, pong) = settings()?;
+            let value = |text: &str| match text.trim_end_matches(" sec").trim_end_matches(" min").parse::<u64>() {
+                Ok(number) => number.into(),
+                Err(_) => serde_json::Value::from(text.trim_start_matches("(null)")),
+            };
+            let all = settings.iter().map(|(name, text)| (String::from(*name), value(text))).collect();
+            return json::print_object(notation, &pong.cluster, "slurm_conf", serde_json::Value::Object(all));
+        }
         (Some(other), Some(_)) => bail!("--json and --yaml are not supported for {other}"),
+        (Some("daemons"), _) => return print_lines([daemons()?]),
         (Some("topology"), _) => return print_lines(topology(name)?),
         (Some("federation" | "burstbuffer"), _) => return Ok(0),
         (Some("config"), _) => return print_lines(config(&style)?),
@@ -250,7 +260,17 @@ fn hosts(form: &str, list: Option<&str>) -> Result<Vec<String>> {
     }
 }
 
-fn config(style: &Style) -> Result<Vec<String>> {
+/// Slurm's names for those that this host runs.
+fn daemons() -> Result<String> {
+    let (here, mut client) = (muster_host::machine::host_name(), locate::connect()?);
+    let nodes = client.call(&ListNodes::default())?.nodes;
+    let has_node = nodes.iter().any(|node| node.status.inventory.as_ref().is_some_and(|own| own.host == here));
+    let daemons = [(client.call(&Ping {})?.host == here, "slurmctld"), (has_node, "slurmd")];
+    Ok(daemons.iter().filter(|(is_here, _)| *is_here).map(|(_, name)| name).join(" "))
+}
+
+/// In alphabetical order.
+fn settings() -> Result<(Vec<(&'static str, String)>, Pong)> {
     let (dir, mut client) = (locate::cluster(), locate::connect()?);
     let (config, pong) = (client.call(&GetConfig {})?, client.call(&Ping {})?);
     let administrator = format!("{}({})", users::name_of(pong.administrator), pong.administrator);
@@ -274,8 +294,12 @@ fn config(style: &Style) -> Result<Vec<String>> {
         .map(|(name, value)| (*name, String::from(*value)));
     let settings =
         settings.chain(unset).chain(hints.filter(|(name, _)| facts.iter().all(|(fact, _)| !fact.starts_with(name))));
-    let lines =
-        settings.sorted_by_key(|(name, _)| name.to_lowercase()).map(|(name, value)| format!("{name:<23} = {value}"));
+    Ok((settings.sorted_by_key(|(name, _)| name.to_lowercase()).collect(), pong))
+}
+
+fn config(style: &Style) -> Result<Vec<String>> {
+    let (settings, pong) = settings()?;
+    let lines = settings.into_iter().map(|(name, value)| format!("{name:<23} = {value}"));
     let (gathering, general): (Vec<_>, Vec<_>) = lines.partition(|line| line.starts_with("ProfileHDF5"));
     let heading = vec![format!("Configuration data as of {}", style.time(style.now))];
     Ok([

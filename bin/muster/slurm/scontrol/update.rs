@@ -8,7 +8,7 @@ use muster::{failure::verbatim, locate, options::items, say, users};
 use muster_schemas::{
     api::{
         Call,
-        scheduler::{Action, Alter, AwaitJob, Control, DrainNodes, Filter, JobUpdate, Until},
+        scheduler::{Action, Alter, AwaitJob, Control, DrainNodes, Filter, JobUpdate, ListJobs, Until},
     },
     config::{Alteration, Memory},
     environment::Variables,
@@ -67,9 +67,10 @@ pub fn run(verb: &str, words: &[String]) -> Result<u8> {
             let jobs = Selector::parse_list(&name)?;
             ensure!(!jobs.is_empty(), "No job ID specified");
             ensure!(
-                jobs.iter().all(|job| job.step.is_some() == (entity == "StepId")),
+                entity == "StepId" || jobs.iter().all(|job| job.step.is_none()),
                 "JobId= takes jobs, and StepId= steps"
             );
+            let jobs = if entity == "StepId" { steps_of(jobs)? } else { jobs };
             update_jobs(Filter { jobs, ..Filter::default() }, settings)
         }
         (_, "ReservationName") => super::reservations::run(verb, &name, &settings),
@@ -80,6 +81,22 @@ pub fn run(verb: &str, words: &[String]) -> Result<u8> {
         (_, "NodeName") => bail!("nodes come and go by slurm.conf: edit it, and run `scontrol reconfigure`"),
         _ => bail!("jobs and steps cannot be created or deleted here"),
     }
+}
+
+/// A job stands for all its running steps.
+fn steps_of(named: Vec<Selector>) -> Result<Vec<Selector>> {
+    let (mut steps, jobs): (Vec<_>, Vec<_>) = named.into_iter().partition(|own| own.step.is_some());
+    if !jobs.is_empty() {
+        let query = ListJobs { filter: Filter { jobs, ..Filter::default() }, with_steps: true, ..ListJobs::default() };
+        let running = locate::connect()?
+            .call(&query)?
+            .steps
+            .into_iter()
+            .filter(|step| step.ended.is_none() && step.key.step.has_client());
+        steps.extend(running.map(|step| Selector::from(step.key)));
+    }
+    ensure!(!steps.is_empty(), "Invalid job id specified: no step of it is running");
+    Ok(steps)
 }
 
 fn send(call: &impl Call) -> Result<u8> {

@@ -174,6 +174,7 @@ fn step_spec(Component { options, command, .. }: &Component, submit_line: &str) 
         client: format!("{}:{}", muster_host::machine::host_name(), std::process::id()),
         mpi: if options.is_launcher { Some(Mpi::None) } else { options.mpi },
         outlives_failures: options.kill_on_bad_exit == Some(false),
+        waits_for_children: options.waits_for_children,
         task_prolog: options.task_prolog.clone(),
         task_epilog: options.task_epilog.clone(),
         ..StepSpec::default()
@@ -286,8 +287,17 @@ fn broadcast(client: &mut Client, options: &Options, destination: &str, start: &
             .join(destination.to_owned() + if is_directory { &own_name } else { "" })
             .display()
             .to_string();
-        let code = sbcast::send(client, std::slice::from_ref(job), &source, &path, &sbcast::Options::forced())?;
+        let code = sbcast::send(
+            client,
+            std::slice::from_ref(job),
+            &source,
+            &path,
+            &sbcast::Options::forced(options.libraries.clone()),
+        )?;
         ensure!(code == 0, "Failed to broadcast '{}'. Step launch aborted.", source.display());
+        if options.libraries.are_sent {
+            spec.library_directory = Some(super::libraries::directory(&path));
+        }
         spec.command[0] = path.into();
     }
     Ok(())

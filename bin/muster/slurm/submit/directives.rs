@@ -44,8 +44,27 @@ pub struct Directives {
     /// Those of each component.
     pub words: Vec<Vec<OsString>>,
     pub warnings: Vec<String>,
-    /// The number of the first `#PBS` line.
-    pub pbs_line: Option<usize>,
+    /// The other comments before the first command, with their numbers.
+    comments: Vec<(usize, String)>,
+}
+
+impl Directives {
+    /// What the `#PBS` and `#BSUB` lines ask for. What has no counterpart gets a warning.
+    pub fn foreign(&mut self) -> Result<Vec<OsString>> {
+        let mut words = Vec::new();
+        for (number, read) in
+            self.comments.iter().filter_map(|(number, line)| Some((number, super::foreign::translate(line)?)))
+        {
+            let read = read.with_context(|| format!("line {number} of the script (--ignore-pbs passes over it)"))?;
+            self.warnings.extend(
+                read.ignored
+                    .iter()
+                    .map(|word| format!("line {number} of the script: {word} is ignored; qsub reads it")),
+            );
+            words.extend(read.options.into_iter().map(OsString::from));
+        }
+        Ok(words)
+    }
 }
 
 pub fn read(script: &[u8]) -> Result<Directives> {
@@ -79,9 +98,7 @@ pub fn read(script: &[u8]) -> Result<Directives> {
                     .warnings
                     .push(format!("line {number} of the script: {MARK} lines after the first command are ignored"));
             }
-            None if line.starts_with("#PBS") && !has_begun => {
-                directives.pbs_line = directives.pbs_line.or(Some(number))
-            }
+            None if line.starts_with('#') && !has_begun => directives.comments.push((number, line.into())),
             _ => has_begun |= !line.trim().is_empty() && !line.trim_start().starts_with('#'),
         }
     }

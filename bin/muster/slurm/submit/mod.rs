@@ -3,6 +3,7 @@
 pub mod allocation;
 pub mod context;
 pub mod directives;
+mod foreign;
 pub mod grammar;
 pub mod gres;
 mod resources;
@@ -85,6 +86,10 @@ pub struct Options {
     pub task_epilog: Option<String>,
     /// Where on the nodes to copy the program. Empty: the working directory.
     pub broadcast: Option<String>,
+    pub libraries: super::libraries::Libraries,
+    pub waits_for_children: bool,
+    /// The options that the site does not allow.
+    pub disallowed: Vec<&'static str>,
     pub distribution: Distribution,
     pub binding: Binding,
     pub job: Option<JobId>,
@@ -168,6 +173,12 @@ impl Options {
     /// Checks the options against each other, once they are all there.
     pub fn reconcile(&mut self, command: &str, given: &Given<Self>) -> Result<()> {
         check_exclusions(given)?;
+        for option in self.disallowed.drain(..) {
+            say!(
+                "{command}: error: Ignoring {option} since it's not allowed by configuration (AllowSpecResourcesUsage = No)"
+            );
+        }
+        ensure!(!self.libraries.are_sent || self.broadcast.is_some(), "--send-libs needs --bcast");
         let is_too_long = self.min_time.zip(self.time_limit).is_some_and(|(least, limit)| least > limit);
         ensure!(!is_too_long, "--time-min is longer than --time");
         if let Some(path) = std::env::var("SLURM_HOSTFILE").ok().filter(|_| self.resources.required.is_empty()) {

@@ -25,6 +25,7 @@ pub struct ResourceOptions {
     pub excluded: Vec<Name>,
     pub constraint: Constraint,
     pub preferred: Constraint,
+    pub leading: Constraint,
     pub exclusive: bool,
     pub owner_only: bool,
     pub oversubscribe: bool,
@@ -130,6 +131,7 @@ impl ResourceOptions {
             contiguous: self.contiguous,
             constraint: self.constraint.clone(),
             preferred: self.preferred.clone(),
+            leading: self.leading.clone(),
             licenses: self.licenses.clone(),
             switches: self.switches,
             ..Request::default()

@@ -1,7 +1,7 @@
 //! The one table of the options of `sbatch`, `srun` and `salloc`.
 
 use anyhow::{Context, Result, bail};
-use muster::options::{Command, Opt, flag, hint, items, optional, put, value};
+use muster::options::{Command, Opt, add, flag, hint, items, optional, put, value};
 use muster::users;
 use muster_schemas::{
     config::{
@@ -27,10 +27,10 @@ const ALLOC: &[&str] = &["salloc"];
 const BATCH_AND_RUN: &[&str] = &["sbatch", "srun"];
 const INTERACTIVE: &[&str] = &["srun", "salloc"];
 
-const UNSUPPORTED: &str = "async batch bb bbf bcast-exclude cluster-constraint consolidate-segments container \
-    container-id container-type S,core-spec cpu-freq delay-boot mcs-label mem-update network Z,no-allocate \
-    reboot resources resv-ports segment send-libs spread-segments stepmgr thread-spec \
-    wait-for-children x11";
+const UNSUPPORTED: &str = "async bb bbf cluster-constraint consolidate-segments container \
+    container-id container-type cpu-freq mcs-label mem-update network Z,no-allocate \
+    reboot resources resv-ports segment spread-segments \
+    x11";
 
 const fn command(name: &'static str, prefix: &'static str, operands: &'static str) -> Command<Options> {
     Command {
@@ -97,6 +97,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.profiling.periods, parse_periods(v)?)),
     value("a,array", "indexes", "job array index values, such as 1-9:2%3").only(BATCH).from(&["*_ARRAY_INX"]).failing_with(1)
         .does(|o, v| put(&mut o.array, grammar::array(v)?)),
+    value("batch", "features", "run the script on a node that has these, if the job gets one").only(BATCH).from(&["*_BATCH"])
+        .does(|o, v| put(&mut o.resources.leading, v.parse::<Constraint>()?)),
+    value("bcast-exclude", "directories", "with --send-libs, leave out the libraries here; or NONE").only(RUN).from(&["*_BCAST_EXCLUDE"])
+        .does(|o, v| put(&mut o.libraries.excluded, text(v))),
     optional("bcast", "path", "copy the program to the nodes first").only(RUN).from(&["*_BCAST"])
         .does(|o, v| put(&mut o.broadcast, text(v))),
     value("b,begin", "time", "defer the job until this time")
@@ -115,6 +119,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.constraint, v.parse::<Constraint>()?)),
     flag("contiguous", "nodes that are neighbours in the configuration")
         .does(|o, _| put(&mut o.resources.contiguous, true)),
+    value("S,core-spec", "n", "ignored with a message, as in Slurm without AllowSpecResourcesUsage")
+        .does(|o, _| add(&mut o.disallowed, ["-S"])),
     value("cores-per-socket", "n", "nodes with at least this many cores in a socket")
         .does(|o, v| put(&mut o.resources.shape.cores_per_socket, count(v)?)),
     value("cpu-bind", "type", "none, threads, cores, sockets, ldoms, map_cpu:LIST or mask_cpu:LIST; verbose").only(RUN).or(&["cpu_bind"]).from(&["*_CPU_BIND"])
@@ -125,6 +131,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| o.set_cpus(Some(count(v)?), 0)),
     value("deadline", "time", "remove the job if it cannot end by then")
         .does(|o, v| put(&mut o.deadline, values::time(v, Lean::Future)?)),
+    value("delay-boot", "minutes", "a hint, with no effect")
+        .does(hint),
     value("d,dependency", "type:jobid", "defer the job until this holds").from(&["SLURM_DEPENDENCY"]).failing_with(1)
         .does(|o, v| put(&mut o.dependency, (v.parse()?, v.into()))),
     flag("X,disable-status", "pass Ctrl-C on to the tasks").only(RUN).from(&["*_DISABLE_STATUS"])
@@ -177,7 +185,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(grammar::hint),
     flag("H,hold", "submit the job in a held state")
         .does(|o, _| put(&mut o.hold, true)),
-    flag("ignore-pbs", "ignore #PBS lines without a warning").only(BATCH)
+    flag("ignore-pbs", "ignore #PBS and #BSUB lines").only(BATCH)
         .does(hint),
     value("ignore-signals", "signals", "take no notice of these").only(RUN)
         .does(|o, v| put(&mut o.ignored_signals, items(v).map(|name| signals::parse(&name)).collect::<Result<Vec<_>>>()?)),
@@ -289,6 +297,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.skipped_nodes, v.parse::<u32>()?)),
     flag("requeue", "let the job be requeued").only(BATCH).from(&["*_REQUEUE"])
         .does(|o, _| put(&mut o.requeue, true)),
+    optional("send-libs", "yes|no", "with --bcast, copy the program's shared libraries too").only(RUN).from(&["*_SEND_LIBS"])
+        .does(|o, v| put(&mut o.libraries.are_sent, yes_or_no(v)?)),
     value("signal", "[B:]sig[@secs]", "send a signal before the time limit").from(&["*_SIGNAL"])
         .does(|o, v| put(&mut o.warning_signal, grammar::warning_signal(v)?)),
     value("slurmd-debug", "level", "a hint, with no effect").only(RUN)
@@ -297,12 +307,16 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.resources.shape.sockets, count(v)?)),
     flag("spread-job", "use as many nodes as can be had, evenly").from(&["*_SPREAD_JOB"])
         .does(|o, _| put(&mut o.resources.spread, true)),
+    flag("stepmgr", "a hint, with no effect")
+        .does(hint),
     value("task-epilog", "program", "run this on the node after each task").only(RUN).from(&["*_TASK_EPILOG"])
         .does(|o, v| put(&mut o.task_epilog, program(v))),
     value("task-prolog", "program", "run this on the node before each task").only(RUN).from(&["*_TASK_PROLOG"])
         .does(|o, v| put(&mut o.task_prolog, program(v))),
     flag("test-only", "say when and where the job would start, and submit nothing").only(BATCH_AND_RUN)
         .does(|o, _| put(&mut o.test_only, true)),
+    value("thread-spec", "n", "ignored with a message, as in Slurm without AllowSpecResourcesUsage")
+        .does(|o, _| add(&mut o.disallowed, ["--thread-spec"])),
     value("T,threads", "n", "a hint, with no effect").only(RUN)
         .does(hint),
     value("threads-per-core", "n", "nodes with this many threads in a core").from(&["*_THREADS_PER_CORE"])
@@ -333,6 +347,8 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.straggler_seconds, seconds(v, 0)?)),
     value("wait-all-nodes", "0|1", "wait for all nodes, as is always done").only(&["sbatch", "salloc"]).from(&["*_WAIT_ALL_NODES"])
         .does(|_, v| yes_or_no(v).map(drop)),
+    flag("wait-for-children", "end the step only when all its processes have ended").only(RUN)
+        .does(|o, _| put(&mut o.waits_for_children, true)),
     value("wckey", "key", "a label for accounting").from(&["*_WCKEY"])
         .does(|o, v| put(&mut o.wckey, v)),
     value("wrap", "command", "run this command in a sh script").only(BATCH)
