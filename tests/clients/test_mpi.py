@@ -19,7 +19,6 @@ def one_host():
         patch.setenv("UCX_TLS", "posix,self")
         patch.setenv("OMPI_MCA_btl_tcp_if_include", "lo")
         patch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
-        patch.setenv("OMPI_MCA_mpi_yield_when_idle", "1")
         patch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
         patch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
         yield

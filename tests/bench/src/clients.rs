@@ -22,29 +22,46 @@ print(sum(job.result() for job in executor.map_array(operator.neg, range(int(sys
     let (seconds, sum) = rig.run(&["python3", "-c", PROGRAM, &count.to_string()])?;
     ensure!(sum.trim() == format!("-{}", count * (count - 1) / 2), "the results add up to {sum}");
     rig.accounted(count, "COMPLETED")?;
-    // What no workload manager can save: the tasks' own start, on all the machine's CPUs.
-    let alone = format!("seq {count} | xargs -P $(nproc) -n1 python3 -c 'import submitit.core.submission'");
-    Ok(vec![("array", seconds, "s"), ("python_alone", rig.shell(&alone)?.0, "s")])
+    // What no workload manager can save: the tasks' own start, on all the machine's CPUs. A tenth is enough to time.
+    let some = count.div_ceil(10);
+    let alone = format!("seq {some} | xargs -P $(nproc) -n1 python3 -c 'import submitit.core.submission'");
+    Ok(vec![("array", seconds, "s"), ("python_alone", rig.shell(&alone)?.0 * count as f64 / some as f64, "s")])
 }
 
-/// `srun` of a program that starts, reduces once and ends.
-fn start(rig: &Rig, library: &str, kind: &str) -> Result<Figures> {
-    std::fs::write(rig.path("world.c"), include_str!("../../clients/mpi/world.c"))?;
-    rig.shell(&format!("mpicc.{library} -o world world.c"))?;
-    let settings = "UCX_TLS=posix,self OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_mpi_yield_when_idle=1";
-    let command =
-        format!("env {settings} srun -J {} --mpi={kind} -N4 --ntasks-per-node={} ./world", rig.name, RANKS / 4);
-    let expected = format!("size {RANKS} sum {}", RANKS * (RANKS - 1) / 2);
-    let check = |output: &str| rig.drain().map(|()| output.starts_with(&expected));
-    Ok(vec![("start", rig.median_ms(rig.size(9), &command.split(' ').collect::<Vec<_>>(), check)?, "ms")])
+/// Starts, reduces once and ends.
+const SUM: &str = r#"#include <mpi.h>
+#include <stdio.h>
+int main(int argc, char **argv) {
+    int one = 1, sum;
+    MPI_Init(&argc, &argv);
+    MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    printf("%d\n", sum);
+    return MPI_Finalize();
+}"#;
+
+/// `srun` of a C program on four nodes. Each rank must print a line that passes the check.
+fn launch(rig: &Rig, source: &str, compile: &str, kind: &str, check: impl Fn(&str) -> bool) -> Result<f64> {
+    std::fs::write(rig.path("program.c"), source)?;
+    rig.shell(&format!("{compile} -o program"))?;
+    let (settings, each) = ("UCX_TLS=posix,self OMPI_MCA_btl_tcp_if_include=lo", RANKS / 4);
+    let command = format!("env {settings} srun -J {} --mpi={kind} -N4 --ntasks-per-node={each} ./program", rig.name);
+    let check = |output: &str| rig.drain().map(|()| output.lines().filter(|line| check(line)).count() == RANKS);
+    rig.median_ms(rig.size(7), &command.split(' ').collect::<Vec<_>>(), check)
 }
 
 fn mpich(rig: &mut Rig) -> Result<Figures> {
-    start(rig, "mpich", "pmi2")
+    let (compile, exchange) = ("mpicc.mpich program.c", include_str!("../../clients/mpi/pmi2.c"));
+    Ok(vec![
+        ("start", launch(rig, SUM, compile, "pmi2", |sum| sum == RANKS.to_string())?, "ms"),
+        // The library's own start, with no world to join.
+        ("apart", launch(rig, SUM, compile, "none", |sum| sum == "1")?, "ms"),
+        // The launcher's own part: ranks that exchange values through PMI, and load no MPI.
+        ("pmi_only", launch(rig, exchange, "cc program.c -lpmi2", "pmi2", |line| line.contains("a;b="))?, "ms"),
+    ])
 }
 
 fn openmpi(rig: &mut Rig) -> Result<Figures> {
-    start(rig, "openmpi", "pmix")
+    Ok(vec![("start", launch(rig, SUM, "mpicc.openmpi program.c", "pmix", |sum| sum == RANKS.to_string())?, "ms")])
 }
 
 /// The `jobs` workload without and with clients that each ask about their own job once a second, in turns.

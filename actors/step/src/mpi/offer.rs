@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use muster_host::roles;
+use muster_host::{machine, roles};
 use muster_schemas::{
     codec, directory::ClusterDir, environment::Variables, ids::StepId, job::Job, mpi::Mpi, request, step::Step,
 };
@@ -22,6 +22,7 @@ const ABSENCE_LIFE: Duration = Duration::from_secs(60);
 pub struct Offers {
     /// libpmix's version, or why it cannot be used; and when that was found.
     library: Option<(Result<String, String>, Instant)>,
+    host_cpus: Option<u32>,
 }
 
 /// Open MPI names its files after the host and a rank's place on its node, so nodes that share a host would share those.
@@ -45,8 +46,11 @@ pub fn needs_own_directory(dir: &ClusterDir, job: &Job, step: &Step, node: usize
         (None, Some(Mpi::None)) => job.shares.len() > 1,
         (None, _) => step.shares.len() > 1,
     };
-    let nodes_here = || std::fs::read_dir(dir.spool("")).map_or(0, |nodes| nodes.take(2).count());
-    matches!(step.key.step, StepId::Number(_)) && is_spread && nodes_here() > 1
+    matches!(step.key.step, StepId::Number(_)) && is_spread && shares_host(dir)
+}
+
+fn shares_host(dir: &ClusterDir) -> bool {
+    std::fs::read_dir(dir.spool("")).is_ok_and(|mut nodes| nodes.nth(1).is_some())
 }
 
 impl Offers {
@@ -88,6 +92,13 @@ impl Offers {
             variables.set("PMI_FD", PMI_FD);
             variables.set("PMI_SIZE", size);
             variables.set("PMI_JOBID", charter.first_key());
+        }
+        let own = &step.shares[node];
+        let host_cpus =
+            *self.host_cpus.get_or_insert_with(|| machine::cpus().map_or(u32::MAX, |cpus| cpus.len() as u32));
+        if u64::from(own.tasks) > own.resources.cpus.min(host_cpus.into()) || (size > host_cpus && shares_host(dir)) {
+            // As its own `mpirun` would say, so that ranks which wait give way to those which work.
+            variables.set("OMPI_MCA_mpi_oversubscribe", 1);
         }
         let mut addresses = library.map(|version| pmix::describe(&charter, &version, variables)).unwrap_or_default();
         if step.spec.mpi == Some(Mpi::Auto) && !addresses.is_empty() {
