@@ -11,11 +11,13 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use muster::{configure, say};
 use muster_scheduler::simulator::{self, Arrival};
-use muster_schemas::{limits, text::saved_text};
+use muster_schemas::{
+    limits,
+    text::{saved_text, swf},
+};
 
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_PROCESSORS: u64 = 1 << 24;
-const FIELDS: usize = 18;
 /// A shorter run counts as this long, so that tiny jobs do not make up the mean.
 const SLOWDOWN_BOUND_SECONDS: u64 = 10;
 
@@ -41,19 +43,8 @@ struct Trace<'a> {
     skipped: usize,
 }
 
-fn fields(line: &str) -> impl Iterator<Item = &str> {
-    line.split(|c: char| c.is_whitespace() || c == ',').filter(|field| !field.is_empty())
-}
-
 fn arrival(line: &str) -> Result<Arrival> {
-    let number = |field: &str| {
-        let value = field.parse::<f64>().ok().filter(|value| value.abs() < 1e11);
-        value
-            .map(|value| value.ceil() as i64)
-            .with_context(|| format!("\"{}\" is not a number in range", field.chars().take(40).join("")))
-    };
-    let numbers: Vec<i64> = fields(line).take(FIELDS + 1).map(number).try_collect()?;
-    ensure!(numbers.len() == FIELDS, "a job has {FIELDS} fields, not {}", fields(line).count());
+    let numbers = swf::numbers(line)?.map(|value| value.ceil() as i64);
     let first_positive =
         |places: &[usize]| places.iter().map(|place| numbers[place - 1]).find(|value| *value > 0).unwrap_or(0) as u64;
     let limit_seconds = first_positive(&[9, 4]).min(limits::TIME_LIMIT_SECONDS);
@@ -77,12 +68,7 @@ fn parse(text: &str) -> Result<Trace<'_>> {
             false => jobs.push((arrival(line).with_context(|| format!("line {number}"))?, line)),
         }
     }
-    let stated = |key: &str| {
-        let mut pairs = header.iter().filter_map(|line| line[1..].split_once(':'));
-        pairs
-            .find(|(name, _)| name.trim().eq_ignore_ascii_case(key))
-            .and_then(|(_, value)| value.split_whitespace().next()?.parse().ok())
-    };
+    let stated = |key: &str| header.iter().find_map(|line| swf::stated(line, key))?.parse().ok();
     let processors =
         stated("MaxProcs").or_else(|| stated("MaxNodes")).filter(|count| (1..=MAX_PROCESSORS).contains(count));
     let processors = processors
@@ -106,7 +92,7 @@ fn write(path: &Path, header: &[&str], waits: impl Iterator<Item = (impl AsRef<s
     let mut out = BufWriter::new(File::create(path)?);
     header.iter().try_for_each(|line| writeln!(out, "{line}"))?;
     for (line, wait) in waits {
-        let mut rest = fields(line.as_ref());
+        let mut rest = swf::fields(line.as_ref());
         let before = rest.by_ref().take(2).join(" ");
         writeln!(out, "{before} {wait} {}", rest.skip(1).format(" "))?;
     }

@@ -96,6 +96,24 @@ set_up() {
     fi
 }
 
+# A real Prometheus and a real browser, for the tests that need them. The first is only unpacked, since its package
+# starts a service. Ubuntu has no package of the second, and there its part of the tests is skipped.
+find_observers() {
+    local work
+    if [[ ! -x $cache/prometheus ]]; then
+        work=$(mktemp -d "$cache/download.XXXXXX")
+        (cd "$work" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb deb) >&2 ||
+            die "could not fetch Prometheus"
+        mv "$work/deb/usr/bin/prometheus" "$cache/prometheus"
+        rm -rf "$work"
+    fi
+    export MUSTER_PROMETHEUS=$cache/prometheus
+    if apt-cache show chromium-headless-shell >/dev/null 2>&1; then
+        need_packages chromium-headless-shell
+        export MUSTER_BROWSER=/usr/bin/chromium-headless-shell
+    fi
+}
+
 # install_into PREFIX PROFILE
 install_into() {
     local prefix=$1 profile=$2 name

@@ -24,6 +24,12 @@ pub fn find_all(list: &str) -> Result<Vec<Uid>> {
     items(list).map(|name| find(&name)).collect()
 }
 
+/// Accounting may have imported jobs of users whom this host does not know, and those go by their names.
+pub fn find_recorded(list: &str, uids: &mut Vec<Uid>, names: &mut Vec<String>) -> Result<()> {
+    items(list).for_each(|name| find(&name).map_or_else(|_| names.push(name.clone()), |uid| uids.push(uid)));
+    Ok(())
+}
+
 /// By name or by number.
 pub fn find_groups(list: &str) -> Result<Vec<u32>> {
     let find = |text: &str| {

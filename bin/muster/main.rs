@@ -1,6 +1,7 @@
 //! The client. Under the name of a Slurm or PBS command it is that command; as `muster` it runs clusters.
 //! It links neither DuckDB, HDF5 nor the NATS client, because it must start in about a millisecond.
 
+mod analytics;
 mod cluster;
 mod pbs;
 mod slurm;

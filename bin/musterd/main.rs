@@ -30,7 +30,7 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 #[derive(Parser)]
 #[command(version, allow_missing_positional = true)]
 struct Arguments {
-    /// supervisor, nats, gateway, scheduler, accounting or node-NAME
+    /// supervisor, nats, gateway, scheduler, accounting, web or node-NAME
     role: Option<Role>,
     dir: PathBuf,
     /// Instead of taking a role, join under this name with the invitation on standard input
@@ -42,6 +42,9 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| name == muster_accounting::sandbox::NAME) {
+        return muster_accounting::sandbox::main();
+    }
     let Arguments { role, dir, join, listen } = Arguments::parse();
     let Some(role) = role else {
         let joined = join_cluster(&ClusterDir(dir), join.unwrap_or_default().into(), listen);
@@ -97,6 +100,7 @@ async fn start_actors(role: Role, dir: ClusterDir) -> Result<()> {
     match role {
         Role::Scheduler => muster_scheduler::start(bus, dir).await,
         Role::Accounting => muster_accounting::start(bus, &dir, &credential.site).await,
+        Role::Web => muster_web::start(bus, dir).await,
         Role::Node(name) => start_node(bus, dir, name).await,
         other => bail!("musterd cannot be a {}", other.kind()),
     }

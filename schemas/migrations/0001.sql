@@ -4,9 +4,17 @@
 CREATE TABLE progress (sequence UBIGINT NOT NULL);
 INSERT INTO progress VALUES (0);
 
+-- It changes whenever records come or go other than from the journal.
+CREATE TABLE edition AS SELECT uuid()::VARCHAR AS edition;
+
+-- The accounts and the settings that accounting obeys, in MessagePack.
+CREATE TABLE known AS SELECT NULL::BLOB AS bytes;
+
 CREATE TABLE ended_jobs (
     id UBIGINT NOT NULL,
     attempt UINTEGER NOT NULL,
+    -- 0 for the cluster's own jobs. For others, it tells apart those that have one id.
+    origin UBIGINT NOT NULL,
     -- The array's id, or else the job's own.
     family UBIGINT NOT NULL,
     array_id VARCHAR NOT NULL,
@@ -58,7 +66,14 @@ CREATE TABLE ended_jobs (
     work_dir VARCHAR NOT NULL,
     input VARCHAR NOT NULL,
     output VARCHAR NOT NULL,
-    error VARCHAR NOT NULL
+    error VARCHAR NOT NULL,
+    -- Of all its steps, once it has ended.
+    used_cpu_us UBIGINT,
+    used_memory_bytes UBIGINT,
+    used_gpu_us UBIGINT,
+    used_joules UBIGINT,
+    -- The journal's sequence when the row was written.
+    stored UBIGINT NOT NULL
 );
 CREATE TABLE live_jobs AS FROM ended_jobs;
 CREATE VIEW jobs AS FROM ended_jobs UNION ALL FROM live_jobs;
@@ -66,7 +81,8 @@ CREATE VIEW jobs AS FROM ended_jobs UNION ALL FROM live_jobs;
 CREATE TABLE ended_steps (
     id UBIGINT NOT NULL,
     attempt UINTEGER NOT NULL,
-    -- -1 is the batch script.
+    origin UBIGINT NOT NULL,
+    -- -3 is the batch script; -2 and -1 are Slurm's extern and interactive steps.
     step BIGINT NOT NULL,
     tasks UINTEGER NOT NULL,
     name VARCHAR NOT NULL,
@@ -118,7 +134,8 @@ CREATE TABLE ended_steps (
     gpu_bytes_min UBIGINT NOT NULL, gpu_bytes_min_task UINTEGER NOT NULL, gpu_bytes_min_node VARCHAR NOT NULL,
     gpu_percent_total UBIGINT NOT NULL,
     gpu_percent_max UBIGINT NOT NULL, gpu_percent_max_task UINTEGER NOT NULL, gpu_percent_max_node VARCHAR NOT NULL,
-    gpu_percent_min UBIGINT NOT NULL, gpu_percent_min_task UINTEGER NOT NULL, gpu_percent_min_node VARCHAR NOT NULL
+    gpu_percent_min UBIGINT NOT NULL, gpu_percent_min_task UINTEGER NOT NULL, gpu_percent_min_node VARCHAR NOT NULL,
+    stored UBIGINT NOT NULL
 );
 CREATE TABLE live_steps AS FROM ended_steps;
 CREATE VIEW steps AS FROM ended_steps UNION ALL FROM live_steps;
@@ -127,6 +144,7 @@ CREATE VIEW steps AS FROM ended_steps UNION ALL FROM live_steps;
 CREATE TABLE history (
     id UBIGINT NOT NULL,
     attempt UINTEGER NOT NULL,
+    origin UBIGINT NOT NULL,
     step BIGINT NOT NULL,
     node VARCHAR NOT NULL,
     until BIGINT NOT NULL,
@@ -138,8 +156,46 @@ CREATE TABLE history (
     gpu_us UBIGINT NOT NULL,
     peak_gpu_bytes UBIGINT NOT NULL,
     gpu_millijoules UBIGINT NOT NULL,
-    peak_gpu_mhz UINTEGER NOT NULL
+    peak_gpu_mhz UINTEGER NOT NULL,
+    stored UBIGINT NOT NULL
 );
 
 -- Scripts (kind 0) and environments (1), where AccountingStoreFlags asks for them.
 CREATE TABLE texts (id UBIGINT NOT NULL, uid UINTEGER NOT NULL, kind UTINYINT NOT NULL, bytes BLOB NOT NULL);
+
+-- In the tables below, `tres` and `more` are lists of plain numbers, such as `cpu=4,mem=4000,node=1`.
+
+-- What a job held beyond the size in its record. That is negative while it was suspended.
+CREATE TABLE holdings (
+    id UBIGINT NOT NULL,
+    attempt UINTEGER NOT NULL,
+    origin UBIGINT NOT NULL,
+    held_from BIGINT NOT NULL,
+    held_until BIGINT NOT NULL,
+    more VARCHAR NOT NULL
+);
+
+-- All that the cluster had, until the next row's time.
+CREATE TABLE capacities (since BIGINT NOT NULL, tres VARCHAR NOT NULL);
+
+-- When a node was out of service, and had no job.
+CREATE TABLE node_events (
+    node VARCHAR NOT NULL,
+    state VARCHAR NOT NULL,
+    reason VARCHAR NOT NULL,
+    user_name VARCHAR NOT NULL,
+    started BIGINT NOT NULL,
+    ended BIGINT,
+    tres VARCHAR NOT NULL
+);
+
+-- A row for each occurrence, and a new one after each change.
+CREATE TABLE reservations (
+    name VARCHAR NOT NULL,
+    started BIGINT NOT NULL,
+    ended BIGINT NOT NULL,
+    flags VARCHAR NOT NULL,
+    nodes VARCHAR NOT NULL,
+    admitted VARCHAR NOT NULL,
+    tres VARCHAR NOT NULL
+);

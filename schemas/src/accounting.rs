@@ -50,6 +50,8 @@ impl Run {
 pub struct JobRecord {
     pub id: JobId,
     pub attempt: u32,
+    /// Zero for the cluster's own jobs. For those from elsewhere, it tells apart the jobs that have one id.
+    pub origin: u64,
     /// The id of its array or heterogeneous job, or else its own.
     pub family: JobId,
     /// `7_3` for a task of an array, `7+1` for a component; otherwise empty.
@@ -89,10 +91,46 @@ pub struct JobRecord {
     pub input: String,
     pub output: String,
     pub error: String,
+    /// Set once it has ended.
+    pub used: Totals,
     pub steps: Vec<StepRecord>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What all the steps of a job used. A figure that was not measured is unset.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    pub cpu_us: Option<u64>,
+    /// That of its hungriest step.
+    pub memory_bytes: Option<u64>,
+    pub gpu_us: Option<u64>,
+    pub joules: Option<u64>,
+}
+
+impl Totals {
+    pub fn of(steps: &[StepRecord]) -> Self {
+        let totals =
+            |metric| steps.iter().filter_map(move |step| Some(step.usage.as_ref()?.usage.spread(metric).total));
+        Self {
+            cpu_us: totals(Metric::Cpu).reduce(u64::saturating_add),
+            memory_bytes: totals(Metric::Rss).max(),
+            gpu_us: StepRecord::gpus(steps).iter().map(|gpu| gpu.busy_us).reduce(u64::saturating_add),
+            joules: StepRecord::joules(steps),
+        }
+    }
+
+    /// With the figures of `other` where these are unset.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            cpu_us: self.cpu_us.or(other.cpu_us),
+            memory_bytes: self.memory_bytes.or(other.memory_bytes),
+            gpu_us: self.gpu_us.or(other.gpu_us),
+            joules: self.joules.or(other.joules),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepRecord {
     pub id: StepId,
     pub run: Run,
@@ -138,6 +176,25 @@ impl JobRecord {
         self.array_id.parse::<Selector>().ok()?.tasks
     }
 
+    /// As users know it.
+    pub fn display_id(&self) -> String {
+        if self.array_id.is_empty() { self.id.to_string() } else { self.array_id.clone() }
+    }
+
+    /// The nodes of the steps that run.
+    pub fn running_on(&self) -> Vec<crate::ids::Name> {
+        let running = self.steps.iter().filter(|step| step.run.ended.is_none());
+        running
+            .flat_map(|step| crate::text::hostlist::expand(&step.run.node_list).unwrap_or_default())
+            .unique()
+            .collect()
+    }
+
+    /// An imported job may have totals and no steps; one that runs has only its steps.
+    pub fn totals(&self) -> Totals {
+        self.used.or(Totals::of(&self.steps))
+    }
+
     /// Why it ended, for people to read.
     pub fn cause(&self) -> String {
         let Run { state, exit, cancelled_by, memory_mb, node_list, .. } = &self.run;
@@ -177,6 +234,7 @@ impl JobRecord {
         Self {
             id: job.id,
             attempt: job.attempt,
+            origin: 0,
             family: job.family().min(job.leader()),
             array_id: if job.array.is_some() || spec.component.is_some() { job.display_id() } else { String::new() },
             run: Run {
@@ -226,6 +284,7 @@ impl JobRecord {
             input: file(streams.map(|streams| &streams.input)),
             output: file(streams.map(|streams| &streams.output)),
             error: file(streams.and_then(|streams| streams.error.as_ref())),
+            used: Totals::default(),
             steps: Vec::new(),
         }
     }

@@ -18,12 +18,14 @@ pub enum Role {
     Gateway,
     Scheduler,
     Accounting,
+    Web,
     Node(Name),
     Keeper(Name),
 }
 
 impl Role {
-    const SINGLE: [Self; 5] = [Self::Supervisor, Self::Nats, Self::Gateway, Self::Scheduler, Self::Accounting];
+    const SINGLE: [Self; 6] =
+        [Self::Supervisor, Self::Nats, Self::Gateway, Self::Scheduler, Self::Accounting, Self::Web];
 
     /// What the head's supervisor keeps running. Each node daemon starts its own keeper.
     pub fn supervised(nodes: impl Iterator<Item = Name>) -> Vec<Self> {
@@ -37,6 +39,7 @@ impl Role {
             Self::Gateway => "gateway",
             Self::Scheduler => "scheduler",
             Self::Accounting => "accounting",
+            Self::Web => "web",
             Self::Node(_) => "node",
             Self::Keeper(_) => "keeper",
         }

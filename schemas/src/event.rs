@@ -173,6 +173,12 @@ pub enum Change {
         user: Uid,
         text: String,
     },
+    /// Imported or restored jobs have the ids up to this.
+    IdsTaken {
+        highest: JobId,
+    },
+    /// Changes nothing: the commit is for its ledger.
+    Noted,
     /// Jobs that ended this long ago leave memory; accounting has them.
     Forgot {
         ended_by: Time,
@@ -207,6 +213,7 @@ pub struct Ledger {
     pub steps: Vec<Step>,
     pub histories: Vec<PartHistory>,
     pub texts: Vec<crate::accounting::KeptText>,
+    pub facts: Vec<(Time, crate::facts::Fact)>,
 }
 
 /// One commit. A reader that wants half of it passes `IgnoredAny` for the other.

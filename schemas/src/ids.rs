@@ -47,9 +47,13 @@ impl Uid {
     pub const ROOT: Self = Self(0);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum StepId {
+    #[default]
     Batch,
+    /// Only jobs that were imported from Slurm have this or the next.
+    Extern,
+    Interactive,
     Number(u32),
     /// Muster's own work for the job's user, such as receiving a file. Users see neither it nor the next two.
     Helper(u32),
@@ -77,6 +81,8 @@ impl fmt::Display for StepId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Batch => f.write_str("batch"),
+            Self::Extern => f.write_str("extern"),
+            Self::Interactive => f.write_str("interactive"),
             Self::Number(number) => number.fmt(f),
             Self::Helper(number) => write!(f, "helper{number}"),
             Self::Prolog => f.write_str("prolog"),
@@ -91,6 +97,8 @@ impl FromStr for StepId {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text {
             "batch" => Ok(Self::Batch),
+            "extern" => Ok(Self::Extern),
+            "interactive" => Ok(Self::Interactive),
             _ => text.parse().map(Self::Number),
         }
     }

@@ -105,3 +105,79 @@ pub struct NodeView {
     /// The one that has it now, and whether that is for maintenance.
     pub reservation: Option<(Name, bool)>,
 }
+
+impl NodeView {
+    pub fn outage(&self) -> Option<Outage> {
+        self.status.drain.as_ref().map(|drain| drain.kind)
+    }
+}
+
+/// In the order in which `sinfo` lists them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Condition {
+    Down,
+    Draining,
+    Drained,
+    Failing,
+    Failed,
+    Completing,
+    Maintained,
+    Reserved,
+    Mixed,
+    Allocated,
+    Idle,
+    Unknown,
+}
+
+impl Condition {
+    pub const NAMES: [(&str, &str); 12] = [
+        ("down", "down"),
+        ("draining", "drng"),
+        ("drained", "drain"),
+        ("failing", "failg"),
+        ("fail", "fail"),
+        ("completing", "comp"),
+        ("maint", "maint"),
+        ("reserved", "resv"),
+        ("mixed", "mix"),
+        ("allocated", "alloc"),
+        ("idle", "idle"),
+        ("unknown", "unk"),
+    ];
+
+    /// Leaving aside whether it is drained.
+    pub fn of_load(node: &NodeView) -> Self {
+        match node.allocated.cpus {
+            _ if node.outage() == Some(Outage::Down) => Self::Down,
+            0 if node.status.inventory.is_none() => Self::Unknown,
+            0 if !node.status.responding => Self::Down,
+            0 => Self::Idle,
+            cpus if cpus < node.config.resources.cpus => Self::Mixed,
+            _ => Self::Allocated,
+        }
+    }
+
+    pub fn of(node: &NodeView) -> Self {
+        match (node.outage(), node.allocated.cpus) {
+            (Some(Outage::Drain), 0) => Self::Drained,
+            (Some(Outage::Drain), _) => Self::Draining,
+            (Some(Outage::Fail), 0) => Self::Failed,
+            (Some(Outage::Fail), _) => Self::Failing,
+            (None, _) if node.is_completing => Self::Completing,
+            (None, 0)
+                if let Some((_, is_for_maintenance)) = node.reservation.as_ref().filter(|_| node.status.responding) =>
+            {
+                if *is_for_maintenance {
+                    Self::Maintained
+                } else {
+                    Self::Reserved
+                }
+            }
+            _ => Self::of_load(node),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+}

@@ -10,6 +10,7 @@ pub const JOURNAL: &str = "muster-journal";
 pub enum Service {
     Scheduler,
     Accounting,
+    Web,
     Steps(Name),
     Profiler(Name),
 }
@@ -20,6 +21,7 @@ impl Service {
         match self {
             Self::Scheduler => format!("scheduler.{verb}"),
             Self::Accounting => format!("accounting.{verb}"),
+            Self::Web => format!("web.{verb}"),
             Self::Steps(node) => format!("steps.{}.{verb}", token(node)),
             Self::Profiler(node) => format!("profiler.{}.{verb}", token(node)),
         }
@@ -31,6 +33,7 @@ impl std::fmt::Display for Service {
         match self {
             Self::Scheduler => f.write_str("scheduler"),
             Self::Accounting => f.write_str("accounting"),
+            Self::Web => f.write_str("web server"),
             Self::Steps(node) | Self::Profiler(node) => write!(f, "node {node}"),
         }
     }

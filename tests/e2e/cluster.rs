@@ -10,7 +10,7 @@ fn every_role_is_a_process_of_its_own_and_down_stops_them_all() {
     let status = cluster.status();
     let roles =
         status["processes"].as_array().unwrap().iter().map(|process| process["role"].as_str().unwrap()).join(" ");
-    assert_eq!(roles, "supervisor nats gateway scheduler accounting node node keeper keeper");
+    assert_eq!(roles, "supervisor nats gateway scheduler accounting web node node keeper keeper");
     assert_eq!(status["healthy"], true);
     let pids = cluster.pids("");
     assert_eq!(

@@ -1,19 +1,29 @@
 //! Collects the ledgers of many commits and stores them in one transaction, with the journal's
 //! sequence, so that each counts exactly once.
 
-use std::collections::{BTreeMap, HashSet};
-
-use anyhow::Result;
-use duckdb::{Connection, appender_params_from_iter, params};
-use muster_schemas::{
-    accounting::{JobRecord, KeptText, LocatedUsage, StepRecord},
-    event::{Ledger, PartHistory},
-    ids::{JobId, StepKey},
-    job::Job,
-    step::Step,
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
 };
 
-use crate::columns::{self, step_number};
+use anyhow::Result;
+use duckdb::{Connection, params};
+use muster_schemas::{
+    accounting::{JobRecord, KeptText, StepRecord, Totals},
+    columns::{JOBS, STEPS, step_number},
+    event::{Ledger, PartHistory},
+    facts::Fact,
+    ids::{JobId, StepKey},
+    job::Job,
+    sheet::Cell,
+    step::Step,
+    time::Time,
+};
+
+use crate::{
+    cells,
+    facts::{self, Known},
+};
 
 /// A job's id and attempt, and a step's number.
 type RowKey = (u64, u32, i64);
@@ -25,6 +35,8 @@ pub struct Backlog {
     steps: BTreeMap<StepKey, Step>,
     histories: Vec<PartHistory>,
     texts: Vec<KeptText>,
+    used: HashMap<(JobId, u32), Totals>,
+    facts: Vec<(Time, Fact)>,
 }
 
 impl Backlog {
@@ -33,10 +45,16 @@ impl Backlog {
         self.steps.extend(ledger.steps.into_iter().map(|step| (step.key, step)));
         self.histories.extend(ledger.histories);
         self.texts.extend(ledger.texts);
+        for (at, fact) in ledger.facts {
+            match fact {
+                Fact::Used(job, totals) => _ = self.used.insert(job, totals),
+                fact => self.facts.push((at, fact)),
+            }
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.jobs.len() + self.steps.len() + self.texts.len() * 10
+        self.jobs.len() + self.steps.len() + self.texts.len() * 10 + self.facts.len()
     }
 }
 
@@ -91,6 +109,7 @@ pub struct Writer {
     connection: Connection,
     jobs: Tables,
     steps: Tables,
+    pub known: Arc<Known>,
 }
 
 impl Writer {
@@ -99,34 +118,55 @@ impl Writer {
         Ok(Self {
             jobs: Tables::load(&connection, "jobs", "0::BIGINT")?,
             steps: Tables::load(&connection, "steps", "step")?,
+            known: Known::load(&connection, "known")?.into(),
             connection,
         })
+    }
+
+    pub fn has_live(&self) -> bool {
+        !self.jobs.live.is_empty() || !self.steps.live.is_empty()
     }
 
     pub fn store(&mut self, backlog: Backlog, sequence: u64) -> Result<()> {
         let transaction = self.connection.transaction()?;
         let jobs = backlog.jobs.values().map(|job| ((job.id.0, job.attempt, 0), job.state.is_final(), job));
         self.jobs.replace(&transaction, jobs.collect(), |appender, job| {
-            appender.append_row(appender_params_from_iter(columns::of_job(&JobRecord::of(job))))
+            let used = backlog.used.get(&(job.id, job.attempt)).copied().unwrap_or_default();
+            let record = JobRecord { used, ..JobRecord::of(job) };
+            cells::append(appender, JOBS.iter().map(|column| (column.get)(&record)).chain([Cell::Count(sequence)]))
         })?;
-        let unmeasured = LocatedUsage::default();
         let steps = backlog
             .steps
             .iter()
             .map(|(key, step)| ((key.job.0, key.attempt, step_number(key.step)), step.ended.is_some(), step));
         self.steps.replace(&transaction, steps.collect(), |appender, step| {
-            appender.append_row(appender_params_from_iter(columns::of_step(
-                step.key,
-                &StepRecord::of(step),
-                &unmeasured,
-            )))
+            let (key, record) = ([step.key.job.0, step.key.attempt.into(), 0].map(Cell::Count), StepRecord::of(step));
+            let row = key.into_iter().chain(STEPS.iter().map(|column| (column.get)(&record)));
+            cells::append(appender, row.chain([Cell::Count(sequence)]))
         })?;
         if !backlog.histories.is_empty() {
             let mut appender = transaction.appender("history")?;
             for PartHistory { key, node, points } in &backlog.histories {
-                points.iter().try_for_each(|point| {
-                    appender.append_row(appender_params_from_iter(columns::of_point(*key, node, point)))
-                })?;
+                for point in points {
+                    appender.append_row(params![
+                        key.job.0,
+                        key.attempt,
+                        0,
+                        step_number(key.step),
+                        &**node,
+                        point.until.0,
+                        point.cpu_us,
+                        point.peak_cpus,
+                        point.peak_rss_bytes,
+                        point.read_bytes,
+                        point.written_bytes,
+                        point.gpu_us,
+                        point.peak_gpu_bytes,
+                        point.gpu_millijoules,
+                        point.peak_gpu_mhz,
+                        sequence
+                    ])?;
+                }
             }
             appender.flush()?;
         }
@@ -137,6 +177,7 @@ impl Writer {
             })?;
             appender.flush()?;
         }
+        facts::store(&transaction, backlog.facts, &mut self.known)?;
         transaction.execute("UPDATE progress SET sequence = ?", [sequence])?;
         Ok(transaction.commit()?)
     }

@@ -1,9 +1,21 @@
 //! Accounting: the one process that owns DuckDB. It follows the journal and answers queries.
 
 mod actor;
-mod columns;
+mod backup;
+mod cells;
+mod conditions;
+mod export;
+mod facts;
+mod follower;
+mod import;
 mod ingest;
+mod load;
+mod purge;
 mod query;
+mod reports;
+mod runs;
+pub mod sandbox;
+mod sight;
 mod store;
 
 pub use actor::start;

@@ -199,6 +199,15 @@ impl Authority {
         let subjects = self.subjects();
         let claims = match role {
             Role::Gateway => permissions(&[subjects.api("*", ">")], &[subjects.inbox("*", ">")]),
+            Role::Web => {
+                // It speaks for any user, so it may only read.
+                let routes = "scheduler.census scheduler.scraping scheduler.nodes scheduler.glance scheduler.diagnose \
+                    scheduler.config scheduler.page accounting.jobs accounting.histories accounting.load accounting.page \
+                    profiler.*.usage profiler.*.history profiler.*.page";
+                let asked = routes.split(' ').map(|route| subjects.api("*", route));
+                let heard = [subjects.api("*", &Service::Web.route("*")), subjects.inbox("*", "call.*")];
+                permissions(&asked.chain([subjects.inbox("*", ">")]).collect::<Vec<_>>(), &heard)
+            }
             Role::Node(name) => {
                 let (said, heard) = self.node_subjects(name);
                 permissions(&said, &heard)

@@ -100,6 +100,15 @@ impl Journal {
         patiently("read the journal", async || self.stream.get_info().await).await.state.last_sequence
     }
 
+    /// A replay can begin after this commit, and no earlier.
+    pub async fn trimmed_up_to(&self) -> u64 {
+        patiently("read the journal", async || self.stream.get_info().await)
+            .await
+            .state
+            .first_sequence
+            .saturating_sub(1)
+    }
+
     /// Stores a commit after `sequence` and returns its own. It waits out any outage, and fails
     /// only when the journal does not end where the writer thinks it does.
     pub async fn append(&self, epoch: u64, mut sequence: u64, commit: Bytes) -> Result<u64> {
@@ -154,6 +163,9 @@ impl Journal {
                 // What a writer left unfinished when it died was never promised to anyone.
                 if fragment.first {
                     commit.clear();
+                } else if commit.is_empty() {
+                    // Trimming leaves the end of the commit up to which it goes.
+                    continue;
                 }
                 commit.extend_from_slice(&fragment.bytes);
                 if fragment.last {

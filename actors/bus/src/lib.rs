@@ -1,6 +1,7 @@
 //! How Muster's processes reach each other: typed requests and the journal over NATS, and the
 //! identities that NATS enforces.
 
+mod calls;
 pub mod certificates;
 pub mod client;
 mod connection;

@@ -13,7 +13,7 @@ use muster_bus::{Bus, Request};
 use muster_schemas::{
     api::{Call, Refusal, node::*},
     directory::ClusterDir,
-    event::PartEnd,
+    event::{PartEnd, PartHistory},
     ids::{Name, StepKey, Uid},
     local::{Remains, ToNode, ToProfiler, ToSteps},
     orders::EndedPart,
@@ -135,6 +135,11 @@ impl Profiler {
         [owner, Uid::ROOT].contains(&uid).then_some(()).ok_or(Refusal::Denied)
     }
 
+    fn seen_by(&self, uid: Uid) -> impl Iterator<Item = &Recorder> {
+        let is_seen = move |own: &&Recorder| Self::may_see(uid, own.watch.brief.owner.uid).is_ok();
+        self.recorders.values().filter(|own| own.watch.key.step.is_users()).filter(is_seen)
+    }
+
     fn with_folder<T>(
         &self,
         uid: Uid,
@@ -188,6 +193,17 @@ impl StreamHandler<Request> for Profiler {
                 SampleStep::VERB => request.answer(|uid, SampleStep { key, .. }| {
                     let recorder = self.recorders.get_mut(&key).ok_or(Refusal::UnknownStep)?;
                     Self::may_see(uid, recorder.watch.brief.owner.uid).map(|()| recorder.sample_now())
+                }),
+                ListUsage::VERB => {
+                    request.answer(|uid, _: ListUsage| Ok(self.seen_by(uid).map(Recorder::live_usage).collect()))
+                }
+                GetHistory::VERB => request.answer(|uid, GetHistory { job, node }| {
+                    let part = |own: &Recorder| PartHistory {
+                        key: own.watch.key,
+                        node: node.clone(),
+                        points: own.history().into(),
+                    };
+                    Ok(self.seen_by(uid).filter(|own| own.watch.key.job == job).map(part).collect())
                 }),
                 ListProfiles::VERB => request.answer(|uid, ListProfiles { of, .. }| {
                     self.with_folder(uid, &of, |folder| folder.steps(of.job, &self.node)).map(Option::unwrap_or_default)

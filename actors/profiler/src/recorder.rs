@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use bytes::Bytes;
 use muster_host::gpus::Holders;
 use muster_schemas::{
-    api::node::Sampled,
+    api::node::{LiveUsage, Sampled},
     codec,
     ids::Name,
     local::{Remains, Watch},
@@ -316,6 +316,23 @@ impl Recorder {
         }
         let energy_joules = self.books.energy.as_ref().map(|(_, microjoules)| microjoules / 1_000_000);
         StepUsage { energy_joules, gpus: self.books.gpus.totals(), ..usage }
+    }
+
+    pub fn history(&self) -> &[HistoryPoint] {
+        &self.books.history.points
+    }
+
+    pub fn live_usage(&self) -> LiveUsage {
+        let mut points = self.history().iter().rev();
+        let latest = points.next().copied().unwrap_or_default();
+        LiveUsage {
+            key: self.watch.key,
+            user: self.watch.brief.owner.user.clone(),
+            usage: self.usage(|book| book.seen),
+            rss_bytes: self.latest.iter().flatten().map(|sample| sample.usage.rss_bytes).sum(),
+            seconds: latest.until.since(points.next().map_or(self.watch.started, |before| before.until)).as_secs_f64(),
+            latest,
+        }
     }
 
     /// For `sstat`: it adds no row.

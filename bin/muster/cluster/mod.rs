@@ -87,6 +87,8 @@ enum Verb {
     },
     /// Print each change of a job's state as it happens
     Events(events::Arguments),
+    #[command(flatten)]
+    Analytics(crate::analytics::Verb),
     /// Replay a log of jobs through the scheduler in virtual time, and print waits, slowdown and utilisation
     #[command(disable_help_flag = true)]
     Simulate {
@@ -128,6 +130,7 @@ pub fn run() -> Result<u8> {
         Verb::Why { job } => why::run(job)?,
         Verb::Wait { jobs } => return wait::run(&jobs),
         Verb::Events(arguments) => events::run(arguments)?,
+        Verb::Analytics(verb) => crate::analytics::run(verb)?,
         Verb::Simulate { arguments } => {
             let mut simulator = std::process::Command::new(muster_host::roles::sibling("muster-simulate")?);
             return Err(std::os::unix::process::CommandExt::exec(simulator.args(arguments)))

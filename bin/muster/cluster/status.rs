@@ -9,6 +9,7 @@ use muster_host::{files, roles};
 use muster_schemas::{
     api::{
         accounting::PingAccounting,
+        metrics::GetLink,
         scheduler::{ListNodes, Ping},
     },
     directory::{ClusterDir, Role},
@@ -27,8 +28,11 @@ pub struct Health {
     /// Empty for a user who does not run the cluster, and so cannot see its locks.
     processes: Vec<Process>,
     nodes: Vec<Node>,
-    /// The base URL of metrics and the dashboard. Muster serves neither yet.
+    /// The base URL of metrics and the dashboard.
     http: Option<String>,
+    /// This and the next show whoever has them all that the caller may see.
+    dashboard: Option<String>,
+    token: Option<String>,
     pub problems: Vec<String>,
 }
 
@@ -107,6 +111,10 @@ impl Health {
         let unknown = here.iter().filter_map(Role::node).find(|name| !has_line(name));
         self.problems
             .extend(unknown.map(|name| format!("the scheduler does not have the node {name} yet: the head adds it")));
+        if matters(&Role::Web) {
+            let link = client.call(&GetLink {})?;
+            (self.dashboard, self.http, self.token) = (Some(link.dashboard()), Some(link.http), Some(link.token));
+        }
         if matters(&Role::Accounting) { client.call(&PingAccounting {}) } else { Ok(()) }
     }
 }
@@ -134,6 +142,9 @@ pub fn run(dir: &ClusterDir, json: bool) -> Result<u8> {
             writeln!(out, "Three controllers hold its journal, and its scheduler is on {host}.")?;
         }
         health.problems.iter().try_for_each(|problem| writeln!(out, "  {problem}"))?;
+        if let Some((dashboard, http)) = health.dashboard.as_ref().zip(health.http.as_ref()) {
+            writeln!(out, "\nYour dashboard: {dashboard}\nMetrics: {http}/metrics")?;
+        }
         for (place, Process { role, name, pid }) in health.processes.iter().enumerate() {
             writeln!(out, "{}{role:<11} {name:<16} pid {pid}", if place == 0 { "\n" } else { "" })?;
         }

@@ -26,7 +26,7 @@ fn page() -> String {
     });
     let sections = [
         "# Compatibility\n\nThis page is generated from the option, field and key tables. What Slurm 26.05 has and is not listed as there \
-         is refused by name.\nThe command `sreport` is missing.\n[Commands](commands.md) has the differences in behaviour.\n"
+         is refused by name.\n[Commands](commands.md) has the differences in behaviour.\n"
             .into(),
         submit::SBATCH.describe(),
         submit::SRUN.describe(),
@@ -48,6 +48,7 @@ sattach::SATTACH.describe(), sbcast::SBCAST.describe(), scrontab::SCRONTAB.descr
         list("Refused commands", sacctmgr::UNSUPPORTED.split(' ')),
         sprio::SPRIO.describe(),
         columns("Columns", sprio::FIELDS),
+        sreport::SREPORT.describe(),
         sshare::SSHARE.describe(),
         columns("Columns", sshare::FIELDS),
         sstat::SSTAT.describe(),

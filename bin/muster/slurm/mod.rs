@@ -5,6 +5,7 @@ mod compatibility;
 pub mod fields;
 mod json;
 mod libraries;
+mod records;
 mod sacct;
 mod sacctmgr;
 mod salloc;
@@ -21,6 +22,7 @@ pub mod signals;
 mod sinfo;
 mod sprio;
 pub mod squeue;
+mod sreport;
 pub mod srun;
 mod sshare;
 mod sstat;
@@ -48,6 +50,7 @@ pub const COMMANDS: &[(&str, Run)] = &[
     ("sinfo", sinfo::run),
     ("sprio", sprio::run),
     ("squeue", squeue::run),
+    ("sreport", sreport::run),
     ("srun", srun::run),
     ("sshare", sshare::run),
     ("sstat", sstat::run),

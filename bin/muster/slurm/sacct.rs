@@ -3,6 +3,7 @@
 use std::{collections::HashSet, ffi::OsString, io::Write, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Either;
 use muster::{
     failure::verbatim,
     locate,
@@ -13,7 +14,7 @@ use muster_bus::client::Client;
 use muster_schemas::{
     accounting::{JobRecord, Kept},
     api::{
-        accounting::{GetKept, QueryJobs},
+        accounting::{GetKept, ListRecords, QueryJobs},
         scheduler::Filter,
     },
     ids::{Selector, Uid},
@@ -27,8 +28,10 @@ use super::{
         accounted::{Row, of_sacct},
         layout,
         report::{Presentation, Report},
+        stored,
     },
     json::Notation,
+    records::Records,
     sieves::RecordSieve,
     submit::grammar,
     values,
@@ -128,7 +131,7 @@ const TABLE: &[Opt<Options>] = &[
     flag("T,truncate", "cut start and end times to the window")
         .does(|o, _| put(&mut o.truncate, true)),
     value("u,user", "users", "only these users' jobs").or(&["uid"])
-        .does(|o, v| add(&mut o.query.filter.users, users::find_all(v)?)),
+        .does(|o, v| users::find_recorded(v, &mut o.query.filter.users, &mut o.query.user_names)),
     value("units", "K|M|G|T|P", "show sizes in this unit")
         .does(|o, v| put(&mut o.how.units, unit(v)?)),
     value("W,wckeys", "keys", "only jobs with these wckeys")
@@ -182,7 +185,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         Some(how.fields.join(",")).filter(|fields| !fields.is_empty()).or_else(|| std::env::var("SACCT_FORMAT").ok());
     let report = Report::parse(asked.as_deref().unwrap_or(DEFAULT), of_sacct())?;
     let Filter { jobs, users, states, .. } = &mut query.filter;
-    if users.is_empty() && jobs.is_empty() && !all_users && users::me() != Uid::ROOT {
+    if users.is_empty() && query.user_names.is_empty() && jobs.is_empty() && !all_users && users::me() != Uid::ROOT {
         users.push(users::me());
     }
     let is_hopeless = has_states && states.is_empty();
@@ -199,58 +202,68 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         ensure!(since <= until, "the start of the window (-S, midnight by default) is after its end (-E)");
     }
     let needs_usage = notation.is_some() || report.needs_usage();
+    let is_plain = notation.is_none() && !truncate && sieve.is_empty();
+    let (of_jobs, mut of_steps) = stored::read_by(is_plain.then(|| report.names()), needs_usage);
     // A job's own CPU time is the sum of its steps'.
-    (query.with_steps, query.with_usage) = (!jobs_only || needs_usage, needs_usage);
+    of_steps.retain(|_| !jobs_only || needs_usage);
 
     let mut client = locate::connect()?;
-    let mut records = client.call(&query)?;
-    clusters.check(&records.cluster)?;
     if let Some(kind) = kept {
         ensure!(!query.filter.jobs.is_empty(), "-B and --env-vars need -j");
+        let records = client.call(&query)?;
+        clusters.check(&records.cluster)?;
         return print_kept(&mut client, kind, &records.jobs);
     }
+    let mut records =
+        Records::ask(&mut client, ListRecords { query: query.clone(), jobs: of_jobs, steps: of_steps, part: None })?;
+    clusters.check(&records.cluster)?;
     let mut style = Style::new(how.units);
-    (style.cluster, style.expands_patterns) = (records.cluster, expands_patterns);
-    if each_task {
-        records.jobs = records.jobs.into_iter().flat_map(unfold).collect();
-    }
-    records.jobs.retain(|job| !is_hopeless && sieve.passes(job));
-    let runs =
-        records.jobs.iter_mut().flat_map(|job| job.steps.iter_mut().map(|step| &mut step.run).chain([&mut job.run]));
-    for run in runs.filter(|run| truncate && run.started.is_some()) {
-        let cut = |time: Time| time.min(query.until.unwrap_or(style.now)).max(query.since.unwrap_or_default());
-        (run.started, run.ended) = (run.started.map(cut), Some(cut(run.ended.unwrap_or(style.now))));
-    }
+    (style.cluster, style.expands_patterns) = (records.cluster.clone(), expands_patterns);
+    // One record is filled anew for each job, once the rows of the last have been printed.
+    let (mut latest, mut failure) = (Rc::new(JobRecord::default()), Ok(()));
+    let jobs = std::iter::from_fn(|| {
+        let job = Rc::make_mut(&mut latest);
+        records.read(job).map_err(|problem| failure = Err(problem)).ok()?.then_some(())?;
+        let runs = job.steps.iter_mut().map(|step| &mut step.run).chain([&mut job.run]);
+        for run in runs.filter(|run| truncate && run.started.is_some()) {
+            let cut = |time: Time| time.min(query.until.unwrap_or(style.now)).max(query.since.unwrap_or_default());
+            (run.started, run.ended) = (run.started.map(cut), Some(cut(run.ended.unwrap_or(style.now))));
+        }
+        Some(latest.clone())
+    });
+    let jobs = jobs.filter(|job| !is_hopeless && sieve.passes(job)).flat_map(|job| unfold(job, each_task));
     if let Some(notation) = notation {
-        return super::json::print(
+        super::json::print(
             notation,
             &style.cluster,
             "jobs",
-            records.jobs.iter().map(|job| super::json::accounted(job, !jobs_only, &style)),
-        );
+            jobs.map(|job| super::json::accounted(&job, !jobs_only, &style)),
+        )?;
+        return failure.map(|()| 0);
     }
     let (steps, wholes): (Vec<_>, Vec<_>) = query.filter.jobs.iter().partition(|selector| selector.step.is_some());
     let mut by_step: HashSet<_> = steps.iter().map(|selector| selector.job).collect();
     wholes.iter().for_each(|selector| _ = by_step.remove(&selector.job));
-    let rows = records.jobs.into_iter().map(Rc::new).flat_map(|job| {
+    let rows = jobs.flat_map(|job| {
         let steps = (0..if jobs_only { 0 } else { job.steps.len() }).map(Some);
         let own_row = (jobs_only || !by_step.contains(&job.id) && !by_step.contains(&job.family)).then_some(None);
         own_row.into_iter().chain(steps).map(move |step| Row { job: job.clone(), step, pids: None })
     });
     report.print(rows, &how, &style)?;
-    Ok(0)
+    failure.map(|()| 0)
 }
 
-fn unfold(job: JobRecord) -> Vec<JobRecord> {
-    let Some(tasks) = job.array_tasks() else { return vec![job] };
-    tasks.iter().map(|task| JobRecord { array_id: format!("{}_{task}", job.family), ..job.clone() }).collect()
+fn unfold(job: Rc<JobRecord>, each_task: bool) -> impl Iterator<Item = Rc<JobRecord>> {
+    let Some(tasks) = each_task.then(|| job.array_tasks()).flatten() else { return Either::Left([job].into_iter()) };
+    let task = move |task| Rc::new(JobRecord { array_id: format!("{}_{task}", job.family), ..JobRecord::clone(&job) });
+    Either::Right(tasks.iter().collect::<Vec<_>>().into_iter().map(task))
 }
 
 fn print_kept(client: &mut Client, kind: Kept, jobs: &[JobRecord]) -> Result<u8> {
     let mut out = std::io::stdout().lock();
     for job in jobs {
         let title = if kind == Kept::Script { "Batch Script for" } else { "Environment used for" };
-        let id = if job.array_id.is_empty() { job.id.to_string() } else { job.array_id.clone() };
+        let id = job.display_id();
         let text = client.call(&GetKept { job: job.family, kind })?;
         writeln!(
             out,

@@ -70,6 +70,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         backfilled,
         by_verb,
         by_user,
+        ..
     } = &counts;
     let order = |timings: &Timings| Reverse(options.order.map_or(timings.count, |key| key(timings)));
     let verbs = by_verb.iter().sorted_by_key(|(_, timings)| order(timings));

@@ -1,21 +1,27 @@
 //! `seff`: how much of what a job was given it used.
 
-use std::{ffi::OsString, io::Write};
+use std::{
+    ffi::OsString,
+    io::{IsTerminal, Write},
+};
 
 use anyhow::{Result, bail, ensure};
 use muster::{failure::verbatim, locate, options::Command};
+use muster_pages::curves::Curves;
 use muster_schemas::{
     accounting::{JobRecord, StepRecord},
-    api::{accounting::QueryJobs, scheduler::Filter},
+    api::accounting::QueryJobs,
     ids::Selector,
     job::JobState,
     text::{duration, size},
     time::Time,
-    usage::{GpuUsage, Metric},
+    usage::GpuUsage,
 };
 
 /// A GPU that worked for less of its time sat idle.
 const IDLE_PERCENT: u64 = 1;
+
+const SPARKLINE_WIDTH: usize = 40;
 
 static SEFF: Command<()> = Command::new("seff", "job_id", &[], "d,debug");
 
@@ -24,11 +30,15 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let [id] = &operands[..] else { bail!("give one job id") };
     let selector: Selector = id.parse()?;
     ensure!(selector.step.is_none(), "give a job, not a step");
-    let filter = Filter { jobs: vec![selector.clone()], ..Filter::default() };
-    let records =
-        locate::connect()?.call(&QueryJobs { filter, with_steps: true, with_usage: true, ..QueryJobs::default() })?;
-    let job = records.jobs.into_iter().find(|job| selector.tasks.is_some() || job.id == selector.job);
-    let lines = describe(&job.ok_or_else(|| verbatim(2, "Job not found."))?, &records.cluster);
+    let mut client = locate::connect()?;
+    let records = client.call(&QueryJobs::about(&selector))?;
+    let job = records.find(&selector).ok_or_else(|| verbatim(2, "Job not found."))?;
+    let mut lines = describe(job, &records.cluster);
+    if std::io::stdout().is_terminal() {
+        let curves =
+            Curves::of(job, &crate::analytics::report::histories(&mut client, job)?, SPARKLINE_WIDTH, Time::now());
+        lines.extend((!curves.nodes.is_empty()).then(String::new).into_iter().chain(curves.sparklines(&job.run)));
+    }
     writeln!(std::io::stdout(), "{}", lines.join("\n"))?;
     Ok(0)
 }
@@ -64,13 +74,8 @@ fn describe(job: &JobRecord, cluster: &str) -> Vec<String> {
     }
     // Exact times, so that a job of a second or two is not said to have used more than it had.
     let core_us = run.ended.unwrap_or(now).since(started).as_micros() as f64 * run.cpus as f64;
-    let (cpu_us, _) = StepRecord::cpu_us(&job.steps);
-    let peak = job
-        .steps
-        .iter()
-        .filter_map(|step| Some(step.usage.as_ref()?.usage.spread(Metric::Rss).total))
-        .max()
-        .unwrap_or(0);
+    let totals = job.totals();
+    let (cpu_us, peak) = (totals.cpu_us.unwrap_or(0), totals.memory_bytes.unwrap_or(0));
     let (given, elapsed) = (run.memory_mb * size::MIB, run.elapsed_seconds(now));
     lines.extend([
         format!("CPU Utilized: {}", duration::long(cpu_us / 1_000_000)),

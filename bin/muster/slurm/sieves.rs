@@ -38,6 +38,11 @@ pub struct RecordSieve {
 }
 
 impl RecordSieve {
+    pub fn is_empty(&self) -> bool {
+        let bounds = [self.nodes.is_none(), self.cpus.is_none(), self.shortest_limit.or(self.longest_limit).is_none()];
+        self.groups.is_empty() && self.features.is_empty() && bounds == [true; 3]
+    }
+
     pub fn passes(&self, job: &JobRecord) -> bool {
         let within = |range: &Option<NodeRange>, count: u64| {
             range.as_ref().is_none_or(|range| (range.min.into()..=range.max.into()).contains(&count))

@@ -156,7 +156,7 @@ impl Options {
                 [Condition::of(node), Condition::of_load(node)].map(|condition| Condition::NAMES[condition as usize]);
             match state {
                 "all" => true,
-                "drain" => nodes::outage(node) == Some(Outage::Drain),
+                "drain" => node.outage() == Some(Outage::Drain),
                 "no_respond" => !node.status.responding,
                 "alloc" | "allocated" => node.allocated.cpus > 0,
                 _ => names.iter().any(|(long, short)| *long == state || *short == state),

@@ -1,8 +1,10 @@
 //! What users may ask. Each request names its verb and its reply.
 
 pub mod accounting;
+pub mod analytics;
 pub mod events;
 pub mod hosts;
+pub mod metrics;
 pub mod node;
 pub mod policy;
 mod refusal;

@@ -24,6 +24,8 @@ calls! {
 
 calls! {
     SampleStep: "sample" -> Sampled;
+    ListUsage: "usage" -> Vec<LiveUsage>;
+    GetHistory: "history" -> Vec<crate::event::PartHistory>;
     ListProfiles: "list" -> Vec<StepId>;
     ReadProfile: "read" -> Bytes;
     RemoveProfile: "remove" -> ();
@@ -91,6 +93,30 @@ pub struct Sampled {
     pub pids: Vec<i32>,
     /// The first process of each task, after its rank.
     pub leaders: Vec<(u32, i32)>,
+}
+
+/// The latest samples of all the steps on a node that the caller may see. It takes no new one.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListUsage {
+    pub node: Name,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LiveUsage {
+    pub key: StepKey,
+    pub user: Name,
+    pub usage: StepUsage,
+    pub rss_bytes: u64,
+    /// The latest point of its history, and the seconds that it covers.
+    pub latest: crate::usage::HistoryPoint,
+    pub seconds: f64,
+}
+
+/// The history so far of a job's running steps, which accounting gets only when they end.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetHistory {
+    pub node: Name,
+    pub job: JobId,
 }
 
 /// Where a job's profiles are on a node.

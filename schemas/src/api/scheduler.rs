@@ -42,6 +42,7 @@ calls! {
     Triggers: "triggers" -> Vec<Trigger>;
     Crontab: "crontab" -> String;
     Diagnose: "diagnose" -> Diagnosis;
+    Retell: "retell" -> ();
     |_call| Service::Scheduler
 }
 
@@ -409,6 +410,11 @@ pub struct Diagnosis {
     pub pending: u64,
     pub running: u64,
     pub passes: Timings,
+    pub last_pass: Time,
+    /// This and the next are counted after each pass: the classes of jobs that wait, and what holds or reserves nodes.
+    pub classes: Counts,
+    pub timeline: Counts,
+    pub commits: Timings,
     pub by_verb: BTreeMap<String, Timings>,
     pub by_user: BTreeMap<Uid, Timings>,
 }
@@ -431,4 +437,24 @@ impl Timings {
     pub fn mean_us(&self) -> u64 {
         self.total_us / self.count.max(1)
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub last: u64,
+    pub total: u64,
+}
+
+impl Counts {
+    pub fn add(&mut self, count: usize) {
+        (self.last, self.total) = (count as u64, self.total + count as u64);
+    }
+}
+
+/// Accounting takes in records from elsewhere. No new job gets an id up to theirs.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Retell {
+    pub highest_id: JobId,
+    /// Put all that has not ended into the ledger again.
+    pub with_jobs: bool,
 }

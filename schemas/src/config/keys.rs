@@ -119,7 +119,7 @@ pub fn hint(name: &str) -> Option<&'static str> {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Key> {
-    KEYS.iter().chain(super::scheduling::KEYS)
+    KEYS.iter().chain(super::scheduling::KEYS).chain(super::analytics::KEYS)
 }
 
 pub const TRACKED: &str = "cpu,mem,energy,node,billing,fs/disk,vmem,pages";
@@ -466,7 +466,7 @@ pub(super) fn number<T: std::str::FromStr + PartialOrd>(
     digits(text).filter(|value| range.contains(value)).ok_or_else(|| Invalid::new("or out-of-range number", text))
 }
 
-fn absolute(text: &str) -> Result<PathBuf, Invalid> {
+pub(super) fn absolute(text: &str) -> Result<PathBuf, Invalid> {
     text.starts_with('/').then(|| text.into()).ok_or_else(|| Invalid::new("absolute path", text))
 }
 

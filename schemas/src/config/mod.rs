@@ -1,6 +1,7 @@
 //! A cluster's configuration, which is written as `slurm.conf`.
 
 mod alter;
+mod analytics;
 mod entities;
 mod gres;
 pub mod keys;
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use alter::Alteration;
+pub use analytics::{Age, Http, Retention};
 pub use parse::{ConfigError, Finding, Loader, Standing, key_of};
 pub use scheduling::{
     FACTORS, PreemptBy, PreemptMode, PriorityKind, Scheduling, Switch, TUNING_HINTS, Weights, format_weights,
@@ -111,6 +113,8 @@ pub struct Settings {
     pub cancel_if_hopeless: bool,
     pub has_cron: bool,
     pub scheduling: Scheduling,
+    pub http: Http,
+    pub retention: Retention,
     /// What users may see only of their own.
     pub private: BTreeSet<String>,
     /// What accounting is asked to keep, in the words of `AccountingStoreFlags`.
@@ -160,6 +164,8 @@ impl Default for Settings {
             cancel_if_hopeless: false,
             has_cron: false,
             scheduling: Scheduling::default(),
+            http: Http::default(),
+            retention: Retention::default(),
             private: BTreeSet::new(),
             stored: BTreeSet::new(),
             enforce_partition_limits: false,

@@ -7,6 +7,7 @@ mod index_set;
 pub mod pattern;
 pub mod rlimits;
 pub mod size;
+pub mod swf;
 pub mod timestamp;
 
 pub use index_set::IndexSet;

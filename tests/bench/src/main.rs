@@ -3,6 +3,7 @@
 
 mod clients;
 mod costs;
+mod history;
 mod policy;
 mod preemption;
 mod rig;
@@ -40,7 +41,15 @@ pub type Workload = (&'static str, fn(&mut Rig) -> Result<Figures>);
 
 fn main() -> Result<()> {
     let Arguments { workloads, scale, against } = Arguments::parse();
-    let all = || workloads::ALL.iter().chain(clients::ALL).chain(costs::ALL).chain(policy::ALL).chain(preemption::ALL);
+    let all = || {
+        workloads::ALL
+            .iter()
+            .chain(clients::ALL)
+            .chain(costs::ALL)
+            .chain(history::ALL)
+            .chain(policy::ALL)
+            .chain(preemption::ALL)
+    };
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(
             "no workload is called {unknown}; there are {:?}",

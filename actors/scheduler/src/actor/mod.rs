@@ -193,7 +193,7 @@ impl Scheduler {
         self.core.run_timers();
         let begun = Instant::now();
         self.core.schedule();
-        self.core.counts.passes.add(begun.elapsed());
+        self.core.count_pass(begun.elapsed());
         if self.core.is_pondering() && !std::mem::replace(&mut self.will_ponder, true) {
             // A timer lets the requests that have arrived go first.
             context.run_later(Duration::from_millis(1), |scheduler, context| {
@@ -224,6 +224,7 @@ impl Scheduler {
             Ok(sequence) => {
                 scheduler.sequence = sequence;
                 let begun = scheduler.committing.take();
+                begun.iter().for_each(|begun| scheduler.core.counts.commits.add(begun.elapsed()));
                 scheduler.lease = scheduler.lease.and(begun).map(|begun| begun + LEASE);
                 outgoing.into_iter().for_each(|message| scheduler.bus.send(message));
                 chores.into_iter().for_each(|chore| scheduler.run_chore(chore, context));

@@ -5,7 +5,7 @@ use std::time::Instant;
 use actix::prelude::*;
 use muster_bus::{Outgoing, Request};
 use muster_schemas::{
-    api::{Call, Refusal, events::AwaitEvents, policy::*, scheduler::*},
+    api::{Call, Refusal, events::AwaitEvents, metrics::*, policy::*, scheduler::*},
     ids::Uid,
     time::Time,
 };
@@ -58,6 +58,10 @@ impl Scheduler {
                 request.answer(|uid, call: Crontab| core.crontab(uid, &users.account(call.user, u32::MAX)?, call))
             }
             Diagnose::VERB => request.answer(|uid, call: Diagnose| core.diagnose(uid, call)),
+            Census::VERB => request.answer(|uid, call: Census| core.census(uid, call)),
+            Glance::VERB => request.answer(|uid, call: Glance| Ok(core.glance(uid, call))),
+            GetScraping::VERB => request.answer(|uid, _: GetScraping| Ok(core.scraping(uid))),
+            Retell::VERB => request.answer(|uid, call: Retell| core.retell(uid, call)),
             ListJobs::VERB => request.answer(|_, call: ListJobs| {
                 core.schedule();
                 Ok(core.list_jobs(call))

@@ -3,10 +3,12 @@
 
 mod accounts;
 mod admission;
+mod census;
 mod control;
 mod cron;
 mod equipment;
 mod events;
+mod facts;
 mod hosts;
 mod mail;
 mod matching;
@@ -110,6 +112,7 @@ pub struct Core {
     triggers_reviewed: Time,
     conditions: triggers::Conditions,
     is_reconfigured: bool,
+    outages: facts::Outages,
 }
 
 impl Core {
@@ -140,6 +143,7 @@ impl Core {
             triggers_reviewed: now,
             conditions: HashMap::new(),
             is_reconfigured: false,
+            outages: facts::Outages::default(),
         };
         core.record(Change::SchedulerStarted { epoch: core.state.epoch + 1 });
         core.state.index.holding_resources.clone().into_iter().for_each(|id| core.run_controller_program(id));
@@ -153,6 +157,7 @@ impl Core {
         }
         let event = Event { at: self.now, change };
         self.state.apply(&event);
+        self.note_facts(&event.change);
         self.events.push(event);
         self.needs_plan = true;
         while let Some(consequence) = self.state.touched.consequences.pop_front() {
@@ -274,6 +279,7 @@ impl Core {
     /// once it is committed.
     pub fn take_batch(&mut self) -> (Batch, Vec<Dispatch>) {
         self.write_letters();
+        self.close_facts();
         let touched = std::mem::take(&mut self.state.touched);
         for job in touched.jobs.iter().filter_map(|id| self.state.jobs.get(id)).filter(|job| job.state.is_final()) {
             match job.state {
@@ -295,6 +301,7 @@ impl Core {
                 .filter_map(|key| self.state.steps.get(key))
                 .cloned()
                 .collect(),
+            facts: touched.facts,
             ..std::mem::take(&mut self.ledger)
         };
         (Batch { events: std::mem::take(&mut self.events), ledger }, std::mem::take(&mut self.orders))

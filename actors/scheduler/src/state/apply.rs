@@ -110,7 +110,7 @@ impl State {
                 self.reservations.remove(name);
                 self.index.enter_reservations(self.reservations.values());
             }
-            Change::JobShrank { job, shares } => self.change_job(*job, at, |job| job.shares = shares.clone()),
+            Change::JobShrank { job, shares } => self.shrink(at, *job, shares),
             Change::JobEnding { job, outcome, exit } => self.settle(at, *job, *outcome, *exit),
             Change::JobRevived { job } => {
                 // If it ended in this very batch, accounting has yet to hear of that.
@@ -132,6 +132,8 @@ impl State {
             }
             Change::StepStopping { key, stop } => self.change_step(*key, |step| step.stop = Some(*stop)),
             Change::PartEnded { key, node, end } => self.end_part(at, *key, node, end),
+            Change::IdsTaken { highest } => self.last_job = self.last_job.max(*highest),
+            Change::Noted => {}
             Change::Forgot { ended_by } => self.forget(at, *ended_by),
         }
     }
@@ -236,6 +238,7 @@ impl State {
 
     fn suspend(&mut self, at: Time, id: JobId, cause: Option<Suspension>) {
         let is_suspended = cause.is_some();
+        self.note_pause(at, id);
         self.change_state(id, at, |job| {
             job.state = if is_suspended { JobState::Suspended } else { JobState::Running };
             job.pauses.set(is_suspended, at);

@@ -5,6 +5,7 @@ mod dependencies;
 mod failures;
 mod feed;
 mod habits;
+mod holdings;
 mod index;
 mod room;
 mod steps;
@@ -89,6 +90,7 @@ pub struct Touched {
     pub steps: BTreeSet<StepKey>,
     /// Attempts that ended in a requeue, which the jobs no longer show.
     pub requeued: Vec<Job>,
+    pub facts: Vec<(Time, muster_schemas::facts::Fact)>,
     /// The nodes on which jobs have stopped since the last plan.
     pub freed: BTreeSet<usize>,
     /// What the core must act on at once. Replay drops it: the events that followed are in the journal too.

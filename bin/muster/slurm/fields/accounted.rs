@@ -73,11 +73,13 @@ impl Row {
     }
 
     fn cpu_us(&self) -> (u64, u64) {
-        StepRecord::cpu_us(self.steps())
+        let (all, system) = StepRecord::cpu_us(self.steps());
+        // A job may have been imported without its steps, or have outlived them.
+        (self.job.used.cpu_us.filter(|_| self.step.is_none()).unwrap_or(all), system)
     }
 
     fn joules(&self) -> Option<u64> {
-        StepRecord::joules(self.steps())
+        self.job.used.joules.filter(|_| self.step.is_none()).or_else(|| StepRecord::joules(self.steps()))
     }
 }
 

@@ -8,6 +8,7 @@ pub mod layout;
 pub mod nodes;
 pub mod report;
 pub mod steps;
+pub mod stored;
 mod usage;
 
 use std::{borrow::Cow, cell::LazyCell, cmp::Ordering};

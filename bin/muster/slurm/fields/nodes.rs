@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use itertools::Itertools;
+pub use muster_schemas::node::Condition;
 use muster_schemas::{
     SLURM_VERSION,
     config::{PartitionConfig, PartitionState, Sharing},
@@ -24,82 +25,12 @@ pub struct Group {
     pub nodes: Vec<NodeView>,
 }
 
-/// In the order in which `sinfo` lists them.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Condition {
-    Down,
-    Draining,
-    Drained,
-    Failing,
-    Failed,
-    Completing,
-    Maintained,
-    Reserved,
-    Mixed,
-    Allocated,
-    Idle,
-    Unknown,
-}
-
-impl Condition {
-    pub const NAMES: [(&str, &str); 12] = [
-        ("down", "down"),
-        ("draining", "drng"),
-        ("drained", "drain"),
-        ("failing", "failg"),
-        ("fail", "fail"),
-        ("completing", "comp"),
-        ("maint", "maint"),
-        ("reserved", "resv"),
-        ("mixed", "mix"),
-        ("allocated", "alloc"),
-        ("idle", "idle"),
-        ("unknown", "unk"),
-    ];
-
-    /// Leaving aside whether it is drained.
-    pub fn of_load(node: &NodeView) -> Self {
-        match node.allocated.cpus {
-            _ if outage(node) == Some(Outage::Down) => Self::Down,
-            0 if node.status.inventory.is_none() => Self::Unknown,
-            0 if !node.status.responding => Self::Down,
-            0 => Self::Idle,
-            cpus if cpus < node.config.resources.cpus => Self::Mixed,
-            _ => Self::Allocated,
-        }
-    }
-
-    pub fn of(node: &NodeView) -> Self {
-        match (outage(node), node.allocated.cpus) {
-            (Some(Outage::Drain), 0) => Self::Drained,
-            (Some(Outage::Drain), _) => Self::Draining,
-            (Some(Outage::Fail), 0) => Self::Failed,
-            (Some(Outage::Fail), _) => Self::Failing,
-            (None, _) if node.is_completing => Self::Completing,
-            (None, 0)
-                if let Some((_, is_for_maintenance)) = node.reservation.as_ref().filter(|_| node.status.responding) =>
-            {
-                if *is_for_maintenance {
-                    Self::Maintained
-                } else {
-                    Self::Reserved
-                }
-            }
-            _ => Self::of_load(node),
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize].0
-    }
-}
-
 /// `IDLE+DRAIN`
 pub fn complete_state(node: &NodeView) -> String {
     let flags = [
         (node.is_completing, "COMPLETING"),
-        (outage(node) == Some(Outage::Drain), "DRAIN"),
-        (outage(node) == Some(Outage::Fail), "FAIL"),
+        (node.outage() == Some(Outage::Drain), "DRAIN"),
+        (node.outage() == Some(Outage::Fail), "FAIL"),
         (matches!(node.reservation, Some((_, true))), "MAINTENANCE"),
         (node.reservation.is_some(), "RESERVED"),
         (!node.status.responding, "NOT_RESPONDING"),
@@ -191,10 +122,6 @@ impl Group {
     fn host(&self) -> String {
         self.first(|node| node.status.inventory.as_ref().map_or("localhost".into(), |inventory| inventory.host.clone()))
     }
-}
-
-pub fn outage(node: &NodeView) -> Option<Outage> {
-    node.status.drain.as_ref().map(|drain| drain.kind)
 }
 
 pub fn listed(names: &[Name], if_none: &str) -> String {

@@ -47,41 +47,54 @@ impl<R> Report<R> {
         self.columns.iter().any(|(field, _)| field.kind == Kind::Usage)
     }
 
-    pub fn print(&self, rows: impl Iterator<Item = R>, how: &Presentation, style: &Style) -> io::Result<()> {
-        let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-        let mut line = String::new();
-        let mut print = |value: &dyn Fn(&Field<R>, usize) -> String, is_header: bool| {
-            line.clear();
-            for (place, (field, width)) in self.columns.iter().enumerate() {
-                let size = width.unsigned_abs() as usize;
-                let value = value(field, size);
-                let value = printable(&value);
-                if let Some(ends_line) = how.parsable {
-                    line.push_str(&value);
-                    line.extend(
-                        (ends_line || place + 1 < self.columns.len()).then(|| how.delimiter.as_deref().unwrap_or("|")),
-                    );
-                    continue;
-                }
-                match value.chars().count() {
-                    length if length <= size => pad(&mut line, &value, size, *width > 0),
-                    _ if is_header => line.extend(value.chars().take(size)),
-                    _ => line.extend(value.chars().take(size - 1).chain(['+'])),
-                }
-                line.push(' ');
-            }
-            line.push('\n');
-            out.write_all(line.as_bytes())
-        };
-        if !how.no_header {
-            print(&|field, _| field.header.into(), true)?;
-            if how.parsable.is_none() {
-                print(&|_, size| "-".repeat(size), true)?;
-            }
-        }
-        for row in rows {
-            print(&|field, _| (field.get)(&row, style), false)?;
-        }
-        out.flush()
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.columns.iter().map(|(field, _)| field.name)
     }
+
+    pub fn print(&self, rows: impl Iterator<Item = R>, how: &Presentation, style: &Style) -> io::Result<()> {
+        let layout: Vec<_> = self.columns.iter().map(|(field, width)| (field.header, *width)).collect();
+        print_table(&layout, rows, |row, place| (self.columns[place].0.get)(row, style), how)
+    }
+}
+
+/// Each column is its header and its width, which is negative if it is aligned left.
+pub fn print_table<R>(
+    columns: &[(&str, i32)],
+    rows: impl Iterator<Item = R>,
+    value: impl Fn(&R, usize) -> String,
+    how: &Presentation,
+) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut line = String::new();
+    let mut print = |value: &dyn Fn(usize, usize) -> String, is_header: bool| {
+        line.clear();
+        for (place, (_, width)) in columns.iter().enumerate() {
+            let size = width.unsigned_abs() as usize;
+            let value = value(place, size);
+            let value = printable(&value);
+            if let Some(ends_line) = how.parsable {
+                line.push_str(&value);
+                line.extend((ends_line || place + 1 < columns.len()).then(|| how.delimiter.as_deref().unwrap_or("|")));
+                continue;
+            }
+            match value.chars().count() {
+                length if length <= size => pad(&mut line, &value, size, *width > 0),
+                _ if is_header => line.extend(value.chars().take(size)),
+                _ => line.extend(value.chars().take(size - 1).chain(['+'])),
+            }
+            line.push(' ');
+        }
+        line.push('\n');
+        out.write_all(line.as_bytes())
+    };
+    if !how.no_header {
+        print(&|place, _| columns[place].0.into(), true)?;
+        if how.parsable.is_none() {
+            print(&|_, size| "-".repeat(size), true)?;
+        }
+    }
+    for row in rows {
+        print(&|place, _| value(&row, place), false)?;
+    }
+    out.flush()
 }
