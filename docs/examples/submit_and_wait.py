@@ -9,6 +9,7 @@ import socket
 import ssl
 import sys
 from base64 import b64encode
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ def fetch_credential() -> Any:
         return msgpack.unpackb(replies.read(int.from_bytes(replies.read(4), "big")))["Credential"]
 
 
-async def main(command: str) -> int:
+@contextlib.asynccontextmanager
+async def scheduler() -> AsyncIterator[Callable[[str, dict[str, Any]], Awaitable[Any]]]:
+    """A function that sends a request and returns its answer."""
     credential = fetch_credential()
     site, uid = credential["site"].replace(".", "~"), credential["name"]
     key = nkeys.from_seed(bytearray(credential["seed"].encode()))
@@ -50,6 +53,11 @@ async def main(command: str) -> int:
                 return reply["Ok"] if "Ok" in reply else sys.exit(f"refused: {reply['Err']}")
             await asyncio.sleep(0.5)
 
+    yield call
+    await bus.close()
+
+
+async def main(command: str) -> int:
     spec = {
         "name": "example",
         "work_dir": os.getcwd(),
@@ -61,16 +69,16 @@ async def main(command: str) -> int:
     script = f"#!/bin/sh\n{command}\n".encode()
     submission = {"token": secrets.randbits(64), "spec": spec, "script": script, "context": msgpack.packb(context)}
 
-    last = (await call("events", {}))["last"]
-    job = (await call("submit", submission))["job"]
-    while True:
-        news = await call("events", {"after": last, "jobs": [{"job": job}]})
-        last = news["last"]
-        for event in news["events"]:
-            print(job, event["state"], flush=True)
-            if "exit" in event and event["state"] != "Requeued":
-                await bus.close()
-                return event["exit"]["code"] or int(event["state"] != "Completed")
+    async with scheduler() as call:
+        last = (await call("events", {}))["last"]
+        job = (await call("submit", submission))["job"]
+        while True:
+            news = await call("events", {"after": last, "jobs": [{"job": job}]})
+            last = news["last"]
+            for event in news["events"]:
+                print(job, event["state"], flush=True)
+                if "exit" in event and event["state"] != "Requeued":
+                    return event["exit"]["code"] or int(event["state"] != "Completed")
 
 
 if __name__ == "__main__":

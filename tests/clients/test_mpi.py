@@ -124,6 +124,9 @@ def test_pmix_is_listed():
 def test_ranks_fetch_each_others_addresses_on_demand(world, monkeypatch):
     monkeypatch.setitem(os.environ, "OMPI_MCA_pmix_base_collect_data", "0")
     assert sh(f"srun -N3 -n3 {world}") == report(3, 1)
+    # With no fence at the start, a node may be asked before its own ranks have begun.
+    monkeypatch.setitem(os.environ, "OMPI_MCA_pmix_base_async_modex", "1")
+    assert sh(f"srun -N3 -n3 sh -c 'sleep 0.$((SLURM_PROCID * 3)); exec {world}'") == report(3, 1)
 
 
 @pytest.mark.slow

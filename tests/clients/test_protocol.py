@@ -1,5 +1,7 @@
 """The manual's example, which uses no command of Muster's."""
 
+import asyncio
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -28,3 +30,24 @@ def test_it_hears_of_the_end_after_a_restart():
         kill_daemons("scheduler")
         Path("go").touch()
         assert example.communicate()[0].endswith(b" Completed\n") and example.returncode == 0
+
+
+def test_the_other_verbs_are_as_the_manual_says():
+    job = int(sh("sbatch --parsable -H -J held --wrap true"))
+    only = {"jobs": [{"job": job}]}
+
+    async def converse():
+        async with runpy.run_path(str(EXAMPLE))["scheduler"]() as call:
+            assert (await call("ping", {}))["next_job"] == job + 1
+            assert len((await call("nodes", {}))["nodes"]) == 4
+            listed = (await call("jobs", {"filter": only}))["jobs"]
+            [(spec, record)] = listed["jobs"]
+            assert (listed["specs"][spec]["name"], record["id"]) == ("held", job)
+            for action in [{"Hold": {"by_user": True}}, "Cancel"]:
+                assert await call("control", {"filter": only, "action": action}) == []
+            _, record = (await call("await-job", {"job": job, "until": "Ended"}))["job"]
+            assert record["state"] == "Cancelled"
+            events = (await call("events", {"after": 0, **only}))["events"]
+            assert [event["state"] for event in events] == ["Pending", "Cancelled"]
+
+    asyncio.run(converse())

@@ -56,7 +56,7 @@ fn mpich(rig: &mut Rig) -> Result<Figures> {
         // The library's own start, with no world to join.
         ("apart", launch(rig, SUM, compile, "none", |sum| sum == "1")?, "ms"),
         // The launcher's own part: ranks that exchange values through PMI, and load no MPI.
-        ("pmi_only", launch(rig, exchange, "cc program.c -lpmi2", "pmi2", |line| line.contains("a;b="))?, "ms"),
+        ("pmi_only", launch(rig, exchange, "cc program.c -lpmi2", "pmi2", |line| line.contains("(vector,"))?, "ms"),
     ])
 }
 

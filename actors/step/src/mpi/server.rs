@@ -82,7 +82,8 @@ struct Rank {
 
 struct Server<'a> {
     world: &'a World,
-    outlives_failures: bool,
+    charter: &'a Charter,
+    events: &'a Events,
     office: Office,
     fences: Fences<'a>,
     ranks: BTreeMap<u32, Rank>,
@@ -100,7 +101,8 @@ pub fn serve() -> Result<()> {
     let events = Events(sender);
     let mut server = Server {
         world: &world,
-        outlives_failures: charter.outlives_failures || world.size() == 1,
+        charter: &charter,
+        events: &events,
         office: Office::new(ClusterDir(charter.dir.clone()), world.clone()),
         fences: Fences::new(&world),
         ranks: world.own_ranks().iter().map(|rank| (*rank, Rank::default())).collect(),
@@ -119,7 +121,7 @@ pub fn serve() -> Result<()> {
     let adopt = |fd: RawFd| unsafe { OwnedFd::from_raw_fd(fd) };
     let sockets = sockets.into_iter().map(|(rank, fd)| (rank, UnixStream::from(adopt(fd)))).collect();
     let result = pmi::serve(&world, sockets, &events)
-        .and_then(|()| listener.map_or(Ok(()), |fd| listen(adopt(fd).into(), world.clone(), charter, &events)))
+        .and_then(|()| listener.map_or(Ok(()), |fd| listen(adopt(fd).into(), world.clone(), charter.clone(), &events)))
         .and_then(|()| server.run(&inbox));
     if let Err(problem) = result {
         complain(&problem);
@@ -232,7 +234,10 @@ impl Server<'_> {
             Letter::Down(id, all) => self.fences.scatter(id, all, &mut self.office),
             Letter::Reminder(id) => self.fences.open(&id),
             Letter::Fetch(number, rank) => {
-                pmix::fetch(rank, move |status, bytes| Event::Send(from, Letter::Fetched(number, status, bytes)))
+                let events = self.events.clone();
+                let answer =
+                    move |status, bytes| events.send(Event::Send(from, Letter::Fetched(number, status, bytes)));
+                pmix::fetch(rank, self.world, self.charter, self.events, Box::new(answer))
             }
             Letter::Fetched(number, status, bytes) => {
                 self.fetches.remove(&number).into_iter().for_each(|fetched| fetched(status, bytes.clone()));
@@ -245,7 +250,7 @@ impl Server<'_> {
     fn check_exits(&self) -> Result<()> {
         let living = self.ranks.values().filter(|rank| rank.is_inside && rank.exit.is_none());
         let joins = living.map(|rank| rank.joins).max().unwrap_or(0);
-        for (number, rank) in self.ranks.iter().filter(|_| !self.outlives_failures) {
+        for (number, rank) in self.ranks.iter().filter(|_| !self.charter.outlives_failures && self.world.size() > 1) {
             let Some(exit) = rank.exit else { continue };
             let is_awaited = self.has_barrier || rank.joins < joins || self.fences.await_rank(*number);
             match rank.is_inside {

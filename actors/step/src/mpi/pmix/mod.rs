@@ -16,7 +16,6 @@ use std::{
 pub use abi::NOT_FOUND;
 use abi::{Infos, Item, Library, Proc};
 use anyhow::{Context, Result, bail};
-use bytes::Bytes;
 pub use host::Fetched;
 use itertools::Itertools;
 use muster_schemas::environment::Variables;
@@ -24,7 +23,7 @@ use nix::unistd;
 use tempfile::TempDir;
 
 use super::{
-    server::{Event, Events},
+    server::Events,
     world::{Charter, World},
 };
 
@@ -60,13 +59,19 @@ pub fn describe(charter: &Charter, version: &str, variables: &mut Variables) -> 
     ADDRESS_VARIABLES.map(|name| format!("{name}={SERVER_NAMESPACE}.0;tcp4://127.0.0.1:")).into()
 }
 
-/// Passes a rank's connection on. The library is loaded for the first, which a PMI program never makes.
-pub fn serve(rank: TcpStream, world: &World, charter: &Charter, events: &Events) -> Result<()> {
+/// The library is loaded when it is first needed, which it never is by a PMI program.
+fn started(world: &World, charter: &Charter, events: &Events) -> Result<(&'static Running, SocketAddr)> {
     static ADDRESS: OnceLock<Result<SocketAddr>> = OnceLock::new();
     match ADDRESS.get_or_init(|| start(world, &charter.hosts(), events)) {
-        Ok(address) => join(rank, TcpStream::connect(address)?, world.size() == 1, events).context("cannot serve PMIx"),
+        Ok(address) => Ok((RUNNING.get().context("libpmix has not started")?, *address)),
         Err(problem) => bail!("{problem:#}"),
     }
+}
+
+/// Passes a rank's connection on.
+pub fn serve(rank: TcpStream, world: &World, charter: &Charter, events: &Events) -> Result<()> {
+    let (_, address) = started(world, charter, events)?;
+    join(rank, TcpStream::connect(address)?, world.size() == 1, events).context("cannot serve PMIx")
 }
 
 fn join(rank: TcpStream, library: TcpStream, is_alone: bool, events: &Events) -> Result<()> {
@@ -178,9 +183,8 @@ fn facts(world: &World, hosts: &[String], directory: &str) -> Infos {
 }
 
 /// Has the library say what one of this part's ranks has told it, once it has.
-pub fn fetch(rank: u32, answer: impl FnOnce(i32, Bytes) -> Event + Send + 'static) -> Result<()> {
-    let running = RUNNING.get().context("another node asks for a rank that has not started PMIx")?;
-    host::ask(running, rank, Box::new(move |status, bytes| running.events.send(answer(status, bytes))))
+pub fn fetch(rank: u32, world: &World, charter: &Charter, events: &Events, fetched: Fetched) -> Result<()> {
+    host::ask(started(world, charter, events)?.0, rank, fetched)
 }
 
 /// Removes the files of the library and of the ranks.
