@@ -22,7 +22,7 @@ def test_parsl_gets_workers(kind):
     provider = getattr(parsl.providers, kind)(
         **({"partition": "main", "nodes_per_block": 2} if is_slurm else {"queue": "main"}),
         launcher=SrunLauncher() if is_slurm else SimpleLauncher(),
-        worker_init=f"export PATH={sys.prefix}/bin:$PATH PYTHONPATH={Path(__file__).parent}",
+        worker_init=f"export PATH={sys.prefix}/bin:$PATH PYTHONDONTWRITEBYTECODE=1 PYTHONPATH={Path(__file__).parent}",
     )
     executor = parsl.HighThroughputExecutor(address="127.0.0.1", provider=provider, max_workers_per_node=1)
     with parsl.load(parsl.Config(executors=[executor], strategy_period=1)):
