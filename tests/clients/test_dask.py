@@ -1,4 +1,5 @@
 import pytest
+
 from shell import await_output, sh, wait_until
 
 pytestmark = pytest.mark.slow

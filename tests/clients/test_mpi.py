@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from shell import kill_daemons, run, sh, wait_until
 
 SOURCES = Path(__file__).parent / "mpi"

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from shell import kill_daemons, run, sh, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/submit_and_wait.py"

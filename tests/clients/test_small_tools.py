@@ -5,8 +5,9 @@ import getpass
 import sys
 from pathlib import Path
 
-from shell import await_output, run, sh, wait_until
 from simple_slurm import Slurm
+
+from shell import await_output, run, sh, wait_until
 
 
 def test_simple_slurm_chains_jobs():

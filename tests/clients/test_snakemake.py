@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+
 from shell import run, sh
 
 pytestmark = pytest.mark.slow

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import submitit
+
 import work
 from shell import sh, wait_until
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pexpect
 import pytest
+
 from shell import PATIENCE, await_output, sh, wait_until
 
 SHELL = "bash --norc --noediting"
