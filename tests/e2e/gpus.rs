@@ -65,6 +65,9 @@ fn clocks_are_set_read_back_and_reset() {
         cluster.ok("srun -G1 --gpu-freq=high cat nvml/0.graphics nvml/0.memory; srun -G1 cat nvml/0.graphics"),
         "1400\n1600\n200"
     );
+    let nested =
+        "salloc -Q -G1 srun --overlap sh -c 'srun --overlap --gpu-freq=high cat nvml/0.graphics; cat nvml/0.graphics'";
+    assert_eq!(cluster.ok(nested), "1400\n200");
     let refused = cluster.run("echo 1 >nvml/1.refuses; srun -G2 echo ran");
     assert!(
         refused.err.contains("GPU 1 were not set: it refuses") && refused.err.contains("Set 1/2 total GPUs"),
@@ -98,11 +101,14 @@ fn a_broken_or_lost_gpu_drains_its_node() {
     cluster.await_output("ls nvml | grep -c xid", "0");
     cluster.ok("echo 48 >nvml/1.xid");
     cluster.await_output("sinfo -h -o '%t %E' | cut -d' ' -f1-9", "drain GPU 1 (GPU-1) reported the fatal error Xid");
-    cluster.ok("scontrol update node=n1 state=resume; srun -G2 true; echo 1 >nvml/0.lost");
-    cluster.await_output("sinfo -h -o '%t %E'", "drain GPU 0 (GPU-0) has fallen off the bus, or needs a reset");
-    cluster.ok("scontrol update node=n1 state=resume; echo 1 >nvml/2.lost");
+    cluster.ok("scontrol update node=n1 state=resume; srun -G2 true; sbatch -G test_big:1 --wrap 'sleep 600'; echo 1 >nvml/0.lost");
+    cluster.await_output("sinfo -h -o '%t %E'", "drng GPU 0 (GPU-0) has vanished");
+    // The job keeps its GPU, which is now the first.
+    assert_eq!(cluster.ok("scontrol update node=n1 state=resume; srun -G1 printenv CUDA_VISIBLE_DEVICES"), "GPU-2");
+    cluster.fails("scontrol update node=n1 gres=gpu:0", "jobs on n1 have gres/gpu=1");
+    cluster.ok("scancel --me; echo 1 >nvml/2.lost");
     cluster.kill(&["node"]);
-    cluster.await_output("sinfo -h -o '%t %G %E'", "drain gpu:test_big:1 GPU 0 (GPU-0) has vanished");
+    cluster.await_output("sinfo -h -o '%t %G %E'", "drain gpu:test_big:1 GPU 1 (GPU-2) has vanished");
 }
 
 /// Loads the first GPU until the file `go` is there.

@@ -32,6 +32,8 @@ fn each_way_of_asking_gives_the_right_gpus() {
         ("--gres=gpu:2 --cpus-per-gpu=2", "0@n1:4:0,1"),
         ("-n2 --gres=gpu:3 --gpu-bind=mask_gpu:4,3", "0@n1:2:2 1@n1:2:0,1"),
         ("--gpus-per-socket=1 --sockets-per-node=2", "0@n1:1:0,1"),
+        ("--exclusive -G1", "0@n1:8:0"),
+        ("--gres=gpu:2 --gpu-bind=map_gpu:7", "0@n1:1:0"),
         ("--gres=shard:t4:2", "0@n1:1:2"),
     ] {
         assert_eq!(
@@ -41,6 +43,8 @@ fn each_way_of_asking_gives_the_right_gpus() {
         );
     }
     assert_eq!(cluster.ok("qsub -z -W block=true -l select=1:ngpus=2 -o pbs -- $PWD/show; cat pbs"), "0@n1:1:0,1");
+    cluster.ok("id=$(sbatch --parsable -H --gres=gpu:3 --cpus-per-gpu=2 -o updated show); scontrol update job=$id gres=gpu:t4:1; scontrol release $id");
+    assert_eq!(cluster.await_file("updated"), "0@n1:2:2");
     assert_eq!(cluster.run("srun -G1 --gpu-freq=low true").err, "GpuFreq=control_disabled");
     for (options, cause) in [
         ("--gres=fpga", "no node has fpga"),

@@ -55,8 +55,7 @@ impl GpuBook {
             }
         } else {
             own = ProcessUse { percent: whole, bytes: reading.used_bytes };
-            let live: Vec<usize> = held.tasks.iter().copied().filter(|task| !pids[*task].is_empty()).collect();
-            live.iter().for_each(|task| add(&mut tasks[*task], own, live.len()));
+            held.tasks.iter().for_each(|task| add(&mut tasks[*task], own, held.tasks.len()));
         }
         let before = std::mem::replace(&mut self.counter, reading.millijoules);
         let counted = reading.millijoules.zip(before).map(|(now, before)| now.saturating_sub(before) as f64);

@@ -24,7 +24,7 @@ pub fn hold(holders: &Holders, key: StepKey, all: &[HeldGpu], frequency: Option<
         return if frequency.is_verbose || !frequency.text.is_empty() { "GpuFreq=control_disabled\n" } else { "" }
             .into();
     };
-    let wanted = all.iter().filter(|_| frequency.graphics.or(frequency.memory).is_some());
+    let wanted = all.iter().filter(|_| frequency.sets_any());
     let refusal = |held: &HeldGpu| {
         Some(format!(
             "The clocks of GPU {} were not set: {:#}\n",

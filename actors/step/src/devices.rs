@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
 use itertools::Itertools;
 use muster_host::{cgroups::DeviceNumber, gpus};
 use muster_schemas::{
@@ -23,6 +22,8 @@ pub struct Grant<'a> {
     binding: Option<GpuBinding>,
     /// For each task, places in `gpus`.
     of_tasks: Vec<Vec<usize>>,
+    /// The tasks that were mapped to a GPU which the part does not have, and get its first instead.
+    misbound: Vec<usize>,
     pub denied: Vec<DeviceNumber>,
 }
 
@@ -32,10 +33,10 @@ fn gpus_of(all: &[Device], share: &Share) -> Vec<u32> {
 
 impl<'a> Grant<'a> {
     /// `all` are the node's devices.
-    pub fn new(all: &'a [Device], step: &Step, share: &'a Share, confines: bool) -> Result<Self> {
+    pub fn new(all: &'a [Device], step: &Step, share: &'a Share, confines: bool) -> Self {
         let (gpus, tasks) = (gpus_of(all, share), share.tasks as usize);
         let binding = step.spec.request.gres.as_ref().and_then(|asked| asked.binding()).filter(|_| !gpus.is_empty());
-        let of_tasks = match &binding {
+        let mut of_tasks = match &binding {
             Some(binding) => {
                 let (cpus, each) = (share.cpu_ids.iter().collect_vec(), step.cpus_per_task() as usize);
                 let is_near = |task: usize, gpu: usize| {
@@ -45,18 +46,14 @@ impl<'a> Grant<'a> {
                         .take(each)
                         .any(|cpu| all[gpus[gpu] as usize].cpus.contains(*cpu))
                 };
-                binding.deal(tasks, gpus.len(), is_near).with_context(|| {
-                    format!(
-                        "--gpu-bind={} names a GPU that is not among the step's {} on this node",
-                        binding.text,
-                        gpus.len()
-                    )
-                })?
+                binding.deal(tasks, gpus.len(), is_near)
             }
             None => vec![(0..gpus.len()).collect(); tasks],
         };
+        let misbound = of_tasks.iter().positions(|own| binding.is_some() && own.is_empty()).collect_vec();
+        misbound.iter().for_each(|task| of_tasks[*task].push(0));
         let denied = if confines && !step.key.step.is_sites() { denied(all, share) } else { Vec::new() };
-        Ok(Self { all, share, step: step.key.step, gpus, binding, of_tasks, denied })
+        Self { all, share, step: step.key.step, gpus, binding, of_tasks, misbound, denied }
     }
 
     /// Whether what the submitter's own variables say of GPUs would be wrong here.
@@ -97,12 +94,16 @@ impl<'a> Grant<'a> {
         let (names, numbers) = (own.iter().map(|id| self.name(*id)).join(","), own.iter().join(","));
         let visibility = self.all[*first as usize].variables.iter().map(|name| format!("{name}={names}\0"));
         let of_step = matches!(self.step, StepId::Number(_)).then(|| format!("SLURM_STEP_GPUS={numbers}\0"));
+        let warning = self
+            .misbound
+            .contains(&local)
+            .then_some("warning: --gpu-bind names a GPU that the step does not have; binding to its first\n");
         let mask = |ids: &[u32]| ids.iter().fold(0u128, |mask, id| mask | 1u128.unbounded_shl(*id));
         let report = self.binding.iter().filter(|binding| binding.is_verbose).map(|_| {
             let (usable, given) = (mask(&own), mask(&self.gpus));
             format!("gpu-bind: usable_gres={usable:#x}; bit_alloc={given:#x}; local_inx=0; global_list={numbers}; local_list={names}\n")
         });
-        (visibility.chain(of_step).collect(), report.collect())
+        (visibility.chain(of_step).collect(), warning.map(String::from).into_iter().chain(report).collect())
     }
 
     pub fn has_gpus(&self) -> bool {

@@ -120,7 +120,7 @@ impl Preparer {
             mpi::DIRECTORY_VARIABLES.into_iter().for_each(|name| variables.set(name, path.display()));
         }
         let mpi = self.mpi.make(&self.dir, step, index, &mut variables)?;
-        let grant = Grant::new(&launch.devices, step, share, self.guards_devices && launch.limit_devices)?;
+        let grant = Grant::new(&launch.devices, step, share, self.guards_devices && launch.limit_devices);
         grant.add_variables(job.shares.iter().find(|share| share.node == self.node), &mut variables);
         let of_pbs = job.spec.pbs.iter().filter(|_| step.key.step.is_users()).flat_map(|own| own.process_limits());
         let is_passed_on = |(limit, _): &(u32, u64)| {

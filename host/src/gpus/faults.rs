@@ -1,6 +1,6 @@
 //! Watches for GPUs that are lost or broken.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use muster_schemas::{text::timestamp, time::Time};
 use nvml_wrapper::{Device, EventSet, bitmasks::event::EventTypes, enums::event::XidError, error::NvmlError};
@@ -10,7 +10,6 @@ use super::{HANDLES, Handle, NVML, locked};
 const PERIOD: Duration = Duration::from_secs(2);
 /// By NVIDIA's catalogue, these call for a reset. Others, such as 13, 31 and 43, are a program's fault.
 const FATAL_XIDS: [u64; 11] = [48, 62, 64, 74, 79, 95, 109, 119, 120, 140, 143];
-const LOST: &str = "has fallen off the bus, or needs a reset";
 
 /// `notify` is called from another thread whenever [`super::inventory`] has changed.
 pub fn watch(notify: impl Fn() + Send + 'static) {
@@ -55,12 +54,7 @@ fn note_xid(device: &Device, xid: u64) {
 impl Handle {
     fn check_presence(&self) {
         let answer = locked(&self.device).memory_info();
-        let mut fault = locked(&self.fault);
-        match answer {
-            Err(NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::NotFound) => {
-                _ = fault.get_or_insert(LOST.into())
-            }
-            _ => _ = fault.take_if(|text| text == LOST),
-        }
+        let is_lost = matches!(answer, Err(NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::NotFound));
+        self.is_lost.store(is_lost, Relaxed);
     }
 }

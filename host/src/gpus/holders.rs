@@ -1,12 +1,10 @@
 //! Which steps have each GPU, and which of its clocks they have locked. It is kept in files, because several
 //! nodes on one machine may have the same GPU, and because a lock must outlast the daemon that set it.
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-};
+use std::{fs, io, path::PathBuf};
 
 use muster_schemas::{
+    codec,
     directory::ClusterDir,
     gres::Frequency,
     ids::{Name, StepKey},
@@ -14,9 +12,7 @@ use muster_schemas::{
 
 use super::Handle;
 
-const CLOCKS: [&str; 2] = ["graphics", "memory"];
-
-/// Each is a file `UUID/JOB,ATTEMPT,STEP,NODE`, which names the locked clocks.
+/// Each is a file `UUID/JOB,ATTEMPT,STEP,NODE`, with the encoded [`Frequency`] that the step has set.
 #[derive(Clone)]
 pub struct Holders {
     directory: PathBuf,
@@ -40,10 +36,8 @@ impl Holders {
     /// `locks` are the clocks that the step is about to set.
     pub fn enter(&self, gpu: &Handle, key: StepKey, locks: &Frequency) -> io::Result<()> {
         let directory = self.directory.join(&gpu.gpu.uuid);
-        let words =
-            CLOCKS.iter().zip([locks.graphics, locks.memory]).filter_map(|(word, level)| level.and(Some(*word)));
         fs::create_dir_all(&directory)?;
-        fs::write(directory.join(self.name(key)), words.collect::<Vec<_>>().join(" "))
+        fs::write(directory.join(self.name(key)), codec::encode(locks))
     }
 
     pub fn is_shared(&self, gpu: &Handle, key: StepKey) -> bool {
@@ -62,16 +56,20 @@ impl Holders {
         self.remove(|name| name.rsplit(',').next() == Some(&self.node) && !kept.contains(name))
     }
 
-    /// A clock is reset when the last step that locked it has gone. If that fails, the file stays for a later try.
+    /// The clocks go back to what the remaining steps have set, if anything. If that fails, the file stays for a later try.
     fn remove(&self, is_gone: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-        let locks = |paths: &[(String, PathBuf)], clock: &str| {
-            let has = |path: &Path| fs::read_to_string(path).is_ok_and(|words| words.contains(clock));
-            paths.iter().any(|(_, path)| has(path))
+        let locks = |holders: &[(String, PathBuf)]| {
+            let each = holders.iter().filter_map(|(_, path)| codec::decode(&fs::read(path).ok()?).ok());
+            each.fold(Frequency::default(), Frequency::or)
         };
         let of_gpu = |gpu: &Handle| {
             let (gone, staying): (Vec<_>, Vec<_>) = self.of(gpu).partition(|(name, _)| is_gone(name));
-            let [graphics, memory] = CLOCKS.map(|clock| locks(&gone, clock) && !locks(&staying, clock));
-            gpu.reset_clocks(graphics, memory)?;
+            let undone = locks(&gone);
+            if undone.sets_any() {
+                gpu.reset_clocks(undone.graphics.is_some(), undone.memory.is_some())?;
+                // If it refuses now, it refused those steps too, and they have said so.
+                let _ = Some(locks(&staying)).filter(Frequency::sets_any).map(|kept| gpu.lock_clocks(&kept));
+            }
             anyhow::Ok(gone.iter().try_for_each(|(_, path)| fs::remove_file(path))?)
         };
         super::all().iter().map(of_gpu).fold(Ok(()), Result::and)

@@ -5,7 +5,10 @@ mod faults;
 mod holders;
 mod readings;
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{
+    LazyLock, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 pub use faults::watch;
 pub use holders::Holders;
@@ -32,16 +35,22 @@ pub struct Handle {
     /// For an instance, the GPU that it is a part of.
     parent: Option<Device<'static>>,
     fault: Mutex<Option<String>>,
+    is_lost: AtomicBool,
 }
 
 fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// As they stand now. Nothing, if there is no NVML.
+/// Those that answer, as they stand now. Nothing, if there is no NVML.
 pub fn inventory() -> Option<Vec<Gpu>> {
-    NVML.as_ref()
-        .map(|_| HANDLES.iter().map(|own| Gpu { fault: locked(&own.fault).clone(), ..own.gpu.clone() }).collect())
+    NVML.as_ref().map(|_| {
+        HANDLES
+            .iter()
+            .filter(|own| !own.is_lost.load(Relaxed))
+            .map(|own| Gpu { fault: locked(&own.fault).clone(), ..own.gpu.clone() })
+            .collect()
+    })
 }
 
 pub fn all() -> &'static [Handle] {
@@ -110,7 +119,7 @@ impl Handle {
             memory_mb: device.memory_info().map_or(0, |memory| memory.total / MIB),
             ..place
         };
-        Ok(Self { gpu, device: device.into(), parent, fault: Mutex::default() })
+        Ok(Self { gpu, device: device.into(), parent, fault: Mutex::default(), is_lost: false.into() })
     }
 
     pub fn is_instance(&self) -> bool {

@@ -260,6 +260,7 @@ pub struct PendingUpdate {
     /// An empty name is none.
     pub reservation: Option<Name>,
     pub licenses: Option<crate::resources::Resources>,
+    pub gres: Vec<(crate::gres::Per, crate::gres::Wish)>,
     pub switches: Option<(u32, Option<u32>)>,
     pub partitions: Option<Vec<Name>>,
     pub nice: Option<i32>,

@@ -1,5 +1,7 @@
 //! `Gres=` and the lines of `gres.conf`.
 
+use itertools::Itertools;
+
 use super::{
     NodeConfig,
     entities::{Pairs, each_pair},
@@ -63,6 +65,10 @@ pub(super) fn line(nodes: &mut [NodeConfig], pairs: &Pairs) -> Result<(), String
     }
     for node in nodes.iter_mut().filter(|node| named.as_ref().is_none_or(|named| named.contains(&node.name))) {
         let equipment = &mut node.equipment;
+        let same_name = equipment.lines.iter().chain([&line]).filter(|other| other.item.name == line.item.name);
+        if let Some(files) = same_name.flat_map(|other| &other.devices).duplicates().next() {
+            return Err(format!("{} is listed twice for the node {}", files.join(","), node.name));
+        }
         // What is said of one node wins over what is said of all.
         equipment.detects = if named.is_some() { detects.or(equipment.detects) } else { equipment.detects.or(detects) };
         equipment.lines.extend((!line.item.name.is_empty()).then(|| line.clone()));

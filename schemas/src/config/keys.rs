@@ -111,7 +111,7 @@ pub const HINTS: &str = "AccountingStorageBackupHost AccountingStorageHost Accou
     AccountingStorageParameters AcctGatherNodeFreq BackupAddr BackupController CompleteWait ControlAddr ControlMachine \
     CryptoType EpilogMsgTime FastSchedule GetEnvTimeout HashPlugin InactiveLimit KeepAliveTime MaxJobId MaxNodeCount \
     CgroupAutomount CgroupMountpoint CgroupPlugin ConstrainSwapSpace EnableControllers IgnoreSystemd \
-    IgnoreSystemdOnFailure MaxRAMPercent MaxSwapPercent MinRAMSpace SystemdTimeout JobCompLoc MaxBatchRequeue MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
+    IgnoreSystemdOnFailure MaxRAMPercent MemorySwappiness MaxSwapPercent MinRAMSpace SystemdTimeout JobCompLoc MaxBatchRequeue MpiParams SlurmdParameters TmpFS UnkillableStepTimeout";
 
 /// Its usual spelling, if the key is a hint.
 pub fn hint(name: &str) -> Option<&'static str> {

@@ -38,6 +38,14 @@ impl Wish {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Per {
+    Job,
+    Node,
+    Socket,
+    Task,
+}
+
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Asked {
@@ -60,6 +68,15 @@ pub struct Asked {
 impl Asked {
     fn wishes(&self) -> [&Wish; 5] {
         [&self.listed, &self.gpus_per_node, &self.gpus_per_socket, &self.per_task, &self.gpus]
+    }
+
+    pub fn set(&mut self, per: Per, wish: Wish) {
+        match per {
+            Per::Job => self.gpus = wish,
+            Per::Node => (self.listed, self.gpus_per_node) = (wish, Wish::default()),
+            Per::Socket => self.gpus_per_socket = wish,
+            Per::Task => self.per_task = wish,
+        }
     }
 
     /// Whether it says how much it wants, even if that is nothing.
@@ -95,6 +112,14 @@ impl Asked {
 
     /// Sets the chunk's generic resources, and what comes with each GPU.
     pub fn shape(&self, chunk: &mut Chunk) {
+        // What came with other GPUs goes with them.
+        if self.cpus_per_gpu > 0 && chunk.least_on_a_node().get(GPU) > 0 {
+            (chunk.shape.cpus, chunk.each.memory_mb, chunk.each.cpus) =
+                (0, chunk.memory_of_any_cpu(), chunk.each.cpus.min(1));
+        }
+        if self.memory_per_gpu_mb > 0 {
+            (chunk.each.memory_mb, chunk.per_node.memory_mb) = (0, 0);
+        }
         chunk.each.named = self.per_task.amounts.named.clone();
         chunk.per_node.named = self.per_node(chunk.shape.sockets).named;
         // The tasks' are among the node's.

@@ -60,8 +60,8 @@ impl GpuBinding {
     }
 
     /// For each task, places among the `gpus` of the step. `is_near` says whether a task's CPUs are a GPU's neighbours.
-    /// Nothing, if a task is mapped to none of them.
-    pub fn deal(&self, tasks: usize, gpus: usize, is_near: impl Fn(usize, usize) -> bool) -> Option<Vec<Vec<usize>>> {
+    /// A task may be mapped to none of them.
+    pub fn deal(&self, tasks: usize, gpus: usize, is_near: impl Fn(usize, usize) -> bool) -> Vec<Vec<usize>> {
         let (mut users, mut masks) = (vec![0; gpus], None);
         let of_task = |task| {
             let mut least_used = |count, tasks_each| {
@@ -70,7 +70,7 @@ impl GpuBinding {
                 chosen.iter().for_each(|gpu| users[*gpu] += 1);
                 chosen
             };
-            let chosen = match &self.rule {
+            match &self.rule {
                 Rule::Closest if (0..gpus).any(|gpu| is_near(task, gpu)) => {
                     (0..gpus).filter(|gpu| is_near(task, *gpu)).collect()
                 }
@@ -78,13 +78,12 @@ impl GpuBinding {
                 Rule::Masks(list) => {
                     let in_turn =
                         || list.iter().cycle().flat_map(|(mask, times)| std::iter::repeat_n(*mask, *times as usize));
-                    let mask = masks.get_or_insert_with(in_turn).next()?;
+                    let mask = masks.get_or_insert_with(in_turn).next().unwrap_or(0);
                     (0..gpus.min(64)).filter(|gpu| mask >> gpu & 1 == 1).collect()
                 }
                 Rule::GpusPerTask(count) => least_used(*count as usize, 1),
                 Rule::TasksPerGpu(count) => least_used(1, (*count).max(1)),
-            };
-            Some(chosen).filter(|chosen| !chosen.is_empty())
+            }
         };
         (0..tasks).map(of_task).collect()
     }
@@ -94,9 +93,9 @@ impl GpuBinding {
 mod tests {
     use super::*;
 
-    fn dealt(text: &str, is_near: fn(usize, usize) -> bool) -> Option<String> {
-        let all = text.parse::<GpuBinding>().unwrap().deal(4, 4, is_near)?;
-        Some(all.iter().map(|gpus| gpus.iter().join("")).join(" "))
+    fn dealt(text: &str, is_near: fn(usize, usize) -> bool) -> String {
+        let all = text.parse::<GpuBinding>().unwrap().deal(4, 4, is_near);
+        all.iter().map(|gpus| gpus.iter().join("")).join(" ")
     }
 
     #[test]
@@ -108,12 +107,12 @@ mod tests {
             ("per_task:2", "01 23 01 23"),
             ("single:2", "0 0 1 1"),
         ] {
-            assert_eq!(dealt(text, |_, _| false).unwrap(), expected, "{text}");
+            assert_eq!(dealt(text, |_, _| false), expected, "{text}");
         }
         let crossed = |task, gpu| task / 2 != gpu / 2;
-        assert_eq!(dealt("closest", crossed).unwrap(), "23 23 01 01");
-        assert_eq!(dealt("per_task:1", crossed).unwrap(), "2 3 0 1");
-        assert_eq!(dealt("map_gpu:4", crossed), None);
+        assert_eq!(dealt("closest", crossed), "23 23 01 01");
+        assert_eq!(dealt("per_task:1", crossed), "2 3 0 1");
+        assert_eq!(dealt("map_gpu:4,1", crossed), " 1  1");
         assert!(
             ["v,none", "map_gpu:", "single:0", "mask_gpu:0", "closest:1"]
                 .iter()

@@ -67,6 +67,10 @@ impl std::str::FromStr for Frequency {
 }
 
 impl Frequency {
+    pub fn sets_any(&self) -> bool {
+        self.graphics.or(self.memory).is_some()
+    }
+
     pub fn or(self, default: Self) -> Self {
         Self {
             graphics: self.graphics.or(default.graphics),

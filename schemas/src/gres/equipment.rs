@@ -188,6 +188,10 @@ impl NodeConfig {
                     let same = found.iter().find(|gpu| gpu.files == device.files);
                     same.into_iter().for_each(|gpu| device.adopt(gpu, cpus));
                 }
+                // NVML would know any GPU of NVIDIA's that was there.
+                let is_nvidias =
+                    |device: &Device| matches!(&device.files[..], [file] if file.starts_with("/dev/nvidia"));
+                listed.retain(|device| device.uuid.is_some() || !is_nvidias(device));
             }
             Some(None) if equipment.detects == Some(true) => {}
             _ if listed.is_empty() => {

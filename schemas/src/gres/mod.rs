@@ -7,7 +7,7 @@ mod binding;
 mod clocks;
 mod equipment;
 
-pub use asked::{Asked, Wish};
+pub use asked::{Asked, Per, Wish};
 pub use binding::GpuBinding;
 pub use clocks::{Frequency, Level};
 pub use equipment::{Device, Equipment, Gpu, Line, WHOLE};

@@ -42,6 +42,21 @@ impl Core {
         }
     }
 
+    /// Refuses a configuration that leaves a node less than its jobs have.
+    pub(super) fn check_gres_in_use(&self, config: &muster_schemas::config::Config) -> Result<(), Refusal> {
+        for node in &config.nodes {
+            let Some(number) = self.state.index.node_numbers.get(&node.name) else { continue };
+            let mut taken =
+                self.state.index.nodes[*number].room.allocated.named.iter().filter(|(name, _)| !name.contains(':'));
+            if node.equipment != self.state.config.nodes[*number].equipment
+                && let Some((name, count)) = taken.find(|(name, count)| **count > node.resources.get(name))
+            {
+                return Err(Refusal::Config(format!("jobs on {} have {name}={count}", node.name)));
+            }
+        }
+        Ok(())
+    }
+
     /// What is wrong with the devices that the node has had, and with those that it should have.
     fn troubles(&self, node: &Name, had: &[Device], inventory: &Inventory) -> Vec<String> {
         let mut config = self.state.config.nodes[self.state.index.node_numbers[node]].clone();
@@ -54,11 +69,15 @@ impl Core {
         had.iter().enumerate().chain(config.devices.iter().enumerate()).filter_map(of_gpu).chain(shortage).collect()
     }
 
-    /// Call it before the inventory is recorded. A fault drains the node once, so that an administrator can overrule it.
+    /// Call it before the inventory is recorded. A fault drains the node once in its daemon's life, so that an
+    /// administrator can overrule it.
     pub(super) fn review_equipment(&mut self, node: &Name, inventory: &Inventory) {
         let had = self.state.config.nodes[self.state.index.node_numbers[node]].devices.clone();
         let before = self.state.node_status.get(node).and_then(|status| status.inventory.as_ref());
-        let known = before.map(|before| self.troubles(node, &had, before)).unwrap_or_default();
+        let known = before
+            .filter(|before| before.daemon_started == inventory.daemon_started)
+            .map(|before| self.troubles(node, &had, before))
+            .unwrap_or_default();
         if let Some(reason) = self.troubles(node, &had, inventory).into_iter().find(|reason| !known.contains(reason)) {
             self.take_out(node, Outage::Drain, &reason);
         }
@@ -69,7 +88,9 @@ impl Core {
         let (config, old) = (self.state.config.clone(), before.nodes.iter().map(|node| (&node.name, &node.equipment)));
         let old: std::collections::HashMap<_, _> = old.collect();
         for node in config.nodes.iter().filter(|node| old.get(&node.name).is_some_and(|old| **old != node.equipment)) {
-            let inventory = self.state.node_status.get(&node.name).and_then(|status| status.inventory.as_ref());
+            // What a node said before it fell silent may be out of date.
+            let status = self.state.node_status.get(&node.name).filter(|status| status.responding);
+            let inventory = status.and_then(|status| status.inventory.as_ref());
             if let Some(reason) = inventory.and_then(|inventory| self.troubles(&node.name, &[], inventory).pop()) {
                 self.take_out(&node.name, Outage::Drain, &reason);
             }

@@ -240,6 +240,7 @@ impl Core {
         {
             return Err(Refusal::Qos(format!("there is no QOS {name}")));
         }
+        self.check_gres_in_use(&config)?;
         let is_smaller = config.partitions.len() < self.state.config.partitions.len()
             || config.nodes.len() < self.state.config.nodes.len();
         let nodes: BTreeSet<&Name> = config.nodes.iter().filter(|_| is_smaller).map(|node| &node.name).collect();

@@ -104,6 +104,10 @@ impl Core {
             let request = std::sync::Arc::make_mut(&mut spec.request);
             let described = spec.pbs.as_ref().map(|_| request.clone());
             resize(request, update);
+            if let Some(asked) = spec.gres.as_ref().filter(|_| !pending.gres.is_empty()) {
+                self.check_gres(Some(asked))?;
+                request.chunks.iter_mut().for_each(|chunk| asked.shape(chunk));
+            }
             if described.is_some_and(|described| described != *request) {
                 return Err(Refusal::Failed("the resources of a job from qsub change by qalter -l".into()));
             }
@@ -226,6 +230,9 @@ fn described(before: &JobSpec, update: &JobUpdate) -> JobSpec {
     (spec.requeue, spec.priority) =
         (update.requeue.or(spec.requeue), update.priority.filter(|new| *new > 0).or(spec.priority));
     (spec.deadline, spec.min_time) = (pending.deadline.or(spec.deadline), pending.min_time.or(spec.min_time));
+    for (spread, wish) in &pending.gres {
+        spec.gres.get_or_insert_default().set(*spread, wish.clone());
+    }
     spec.cpus_per_task_given |= pending.cpus_per_task.is_some();
     if update.mail_occasions.is_some() || update.mail_address.is_some() {
         let before = spec.mail.take().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 mod choose;
 pub mod fair_tree;
+mod fitting;
 pub mod forecast;
 mod hosts;
 mod levels;
@@ -13,6 +14,7 @@ mod preemption;
 mod priority;
 mod reasons;
 mod rooms;
+mod round;
 pub mod steps;
 mod timeline;
 mod topology;
@@ -28,10 +30,11 @@ use muster_schemas::{
 };
 
 pub use self::{
-    planner::{Plan, QUICK, Round, Start, THOROUGH, plan},
+    planner::{Plan, QUICK, Start, THOROUGH, plan},
     preemption::turns,
     priority::{Ranking, Standing},
     reasons::{Explainer, Obstacle, obstacle},
+    round::Round,
     why::explain,
 };
 use crate::state::State;

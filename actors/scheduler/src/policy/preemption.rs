@@ -45,19 +45,31 @@ impl<'a> Planner<'a> {
         self.ranking.level_by(placer.spec, placer.partition, |holder| self.ledger.tally(holder), |_| 0)
     }
 
-    /// The first of the site's ways that will do. A suspended job's memory is free only on the books.
+    /// The first of the site's ways that will do. A suspended job's memory and GPUs are free only on the books.
     fn method(&self, placer: &Placer, job: &Job) -> PreemptMode {
         let needed =
             placer.spec.request.chunks.iter().map(|chunk| chunk.least_on_a_node().memory_mb).max().unwrap_or(0);
         let has_memory = |share: &muster_schemas::request::Share| {
             self.ranking.standing.free_memory_mb.get(share.host()).is_none_or(|free| *free >= needed)
         };
+        let state = self.ranking.view.state;
+        let has_real_gpu = |share: &muster_schemas::request::Share| {
+            let devices = state
+                .index
+                .node_numbers
+                .get(&share.node)
+                .map_or(&[][..], |number| &state.config.nodes[*number].devices);
+            share.devices.iter().any(|id| devices.get(id as usize).is_some_and(|device| device.uuid.is_some()))
+        };
         let will_do = |mode: &PreemptMode| match mode {
-            PreemptMode::Suspend => job.shares.iter().all(has_memory),
+            PreemptMode::Suspend => {
+                job.shares.iter().all(has_memory)
+                    && !(state.suspension_frees_all() && job.shares.iter().any(has_real_gpu))
+            }
             PreemptMode::Requeue => job.spec.can_run_again(),
             _ => true,
         };
-        self.ranking.view.state.config.site.methods.iter().copied().find(will_do).unwrap_or_default()
+        state.config.site.methods.iter().copied().find(will_do).unwrap_or_default()
     }
 
     /// How the running job would make way for this one, if it may be made to.

@@ -18,9 +18,10 @@ use muster_schemas::{
 use super::{
     View, partitions,
     placement::Placer,
-    planner::{Examined, Hitch, Planner},
+    planner::{Hitch, Planner},
     priority::{Queue, Ranking},
     rooms::Rooms,
+    round::Examined,
     throttle_room,
     timeline::Promises,
 };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use muster_schemas::{
     api::Refusal,
-    gres::{self, Asked},
+    gres::Asked,
     ids::{Name, StepId},
     job::Job,
     quota::GPU,
@@ -163,16 +163,20 @@ impl Fitter<'_> {
         nodes.into_iter().zip(units).map(carve).collect()
     }
 
-    /// If it names none, it takes all of each kind that its job has asked for.
+    /// If it names none, it takes all that its job has asked for there.
     fn generic(&self, share: &Share, tasks: u32, units: u32) -> Resources {
         let mut all = self.gres.per_task.amounts.times(tasks.into());
         if self.gres.names_amounts() {
             all.raise_to(&self.gres.per_node(self.job.spec.request.chunks[0].shape.sockets));
             self.gres.pooled().into_iter().for_each(|pooled| all += &pooled.each.times(units.into()));
         } else if !share.resources.named.is_empty() {
-            let asked = self.job.spec.request.minimum();
             all.named = share.resources.named.clone();
-            all.named.retain(|name, _| asked.get(gres::family(name)) > 0);
+            // A job that has its nodes to itself has more than it asked for.
+            if let [chunk] = &self.job.spec.request.chunks[..] {
+                let mut own = chunk.with_units(chunk.each.times(share.tasks.into()), chunk.units());
+                own += &chunk.per_node;
+                all.lower_to(&own);
+            }
         }
         all
     }

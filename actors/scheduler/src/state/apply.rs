@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use muster_schemas::{
-    config::{Config, NodeConfig},
+    config::Config,
     event::{Change, Event},
     ids::{JobId, Name, StepKey, Token},
     job::{ArrayPart, Exit, Hold, Job, JobSpec, JobState, Outcome, Stage, Suspension},
@@ -147,23 +147,8 @@ impl State {
         }
     }
 
-    /// The node with the devices that it has reported, if those are not the ones that it has.
-    fn equipped(&self, node: &NodeConfig) -> Option<NodeConfig> {
-        let inventory = self.node_status.get(&node.name).and_then(|status| status.inventory.as_ref());
-        let has_none = node.devices.is_empty()
-            && node.equipment.declared.is_empty()
-            && inventory.is_none_or(|own| own.gpus.is_none());
-        let mut equipped = (!has_none).then(|| node.clone())?;
-        equipped.equip(inventory);
-        Some(equipped).filter(|equipped| equipped != node)
-    }
-
     fn configure(&mut self, at: Time, mut config: Arc<Config>) {
-        for number in 0..config.nodes.len() {
-            if let Some(node) = self.equipped(&config.nodes[number]) {
-                Arc::make_mut(&mut config).nodes[number] = node;
-            }
-        }
+        self.equip(&mut config);
         self.reprice(at, |state| state.config = config);
         self.rebuild_index();
         self.node_status.retain(|name, _| self.index.node_numbers.contains_key(name));

@@ -2,11 +2,13 @@
 
 mod apply;
 mod dependencies;
+mod equipment;
 mod failures;
 mod feed;
 mod habits;
 mod holdings;
 mod index;
+mod queue;
 mod room;
 mod steps;
 mod table;
@@ -19,7 +21,7 @@ use std::{
 };
 
 use bytes::Bytes;
-pub use index::{Class, Index, Rank, Tenant, hopelessness};
+pub use index::{Index, Tenant, hopelessness};
 use muster_schemas::{
     accounts::Accounts,
     config::{Config, PartitionConfig},
@@ -31,6 +33,7 @@ use muster_schemas::{
     time::Time,
     trigger::Trigger,
 };
+pub use queue::{Class, Rank};
 pub use room::Room;
 use serde::{Deserialize, Serialize};
 pub use tallies::{Holder, Rule, Tally, holders, qos_of, quotas};

@@ -12,6 +12,7 @@ use muster_schemas::{
     },
     config::{Alteration, Memory},
     environment::Variables,
+    gres::{self, Per, Wish},
     ids::{JobId, Name, Selector},
     node::Outage,
     text::{duration, hostlist, size, timestamp::Lean},
@@ -30,7 +31,7 @@ pub(in crate::slurm) const JOB_KEYS: &str = "JobName Comment TimeLimit Account A
     CPUsPerTask Deadline Dependency EligibleTime EndTime ExcNodeList Extra Features MailType MailUser MinCPUsNode \
     MinMemoryNode MinMemoryCPU MinTmpDiskNode Nice NodeList NumNodes NumCPUs NumTasks OverSubscribe Partition Prefer Priority \
     Requeue ReqCores ReqNodeList ReqNodes ReqProcs ReqSockets ReqThreads StartTime StdErr StdIn StdOut TasksPerNode TimeMin \
-    WCKey WorkDir Name UserId Licenses QOS ReservationName Switches";
+    WCKey WorkDir Name UserId Licenses QOS ReservationName Switches Gres TresPerJob TresPerNode TresPerSocket TresPerTask";
 
 pub fn run(verb: &str, words: &[String]) -> Result<u8> {
     let (mut settings, mut words) = (Settings::new(), words.iter().peekable());
@@ -109,6 +110,17 @@ fn set_job(update: &mut JobUpdate, filter: &mut Filter, key: &str, value: &str) 
         let seconds = duration::parse_seconds(value.trim_start_matches(['+', '-']))?;
         anyhow::Ok(Some(sign * seconds.next_multiple_of(60).min(i64::MAX as u64) as i64))
     };
+    let wish = || if ["", "none"].contains(&value) { Ok(Wish::default()) } else { Wish::parse("", value) };
+    let only_gpus = || {
+        let is_one_type = |wish: &Wish| {
+            gres::items(&wish.amounts)
+                .iter()
+                .map(|item| &*item.name)
+                .at_most_one()
+                .is_ok_and(|name| name.is_none_or(|name| name == "gpu"))
+        };
+        Some(wish()?).filter(is_one_type).context("it takes GPUs of one type")
+    };
     let (text, time) = (Some(value.to_owned()), || values::time(value, Lean::Future).map(Some));
     match keyword(key.trim_end_matches(['+', '-']), JOB_KEYS).context("Update of this parameter is not supported")? {
         "TimeLimit" if key.ends_with('+') || value.starts_with('+') => update.more_time = signed(1)?,
@@ -134,6 +146,10 @@ fn set_job(update: &mut JobUpdate, filter: &mut Filter, key: &str, value: &str) 
         "QOS" => pending.qos = Some(value.to_lowercase()),
         "ReservationName" => pending.reservation = Some(value.into()),
         "Licenses" => pending.licenses = Some(muster_schemas::quota::parse_licenses(value)?),
+        "Gres" | "TresPerNode" => pending.gres.push((Per::Node, wish()?)),
+        "TresPerJob" => pending.gres.push((Per::Job, only_gpus()?)),
+        "TresPerSocket" => pending.gres.push((Per::Socket, only_gpus()?)),
+        "TresPerTask" => pending.gres.push((Per::Task, wish()?)),
         "Switches" => pending.switches = Some(grammar::switches(value)?),
         "Nice" => pending.nice = Some(if value.is_empty() { 100 } else { value.parse()? }),
         "StartTime" | "EligibleTime" => pending.begin = time()?,

@@ -57,7 +57,9 @@ pub fn tres_binding(options: &mut ResourceOptions, text: &str) -> Result<()> {
 
 pub fn frequency(text: &str) -> Result<gres::Frequency> {
     let advice = "it is a list of [memory=]low, medium, highm1, high or MHz, and verbose";
-    text.parse().ok().with_context(|| format!("Invalid --gpu-freq argument: gpu:{text}: {advice}"))
+    let command = std::env::args_os().next().map(|called| super::base_name(&called)).unwrap_or_default();
+    let error = |text: &str| format!("{command}: error: {text}\n");
+    text.parse().map_err(|_| verbatim(255, error(&format!("Invalid --gpu-freq argument: gpu:{text}")) + &error(advice)))
 }
 
 pub fn flags(list: &str) -> Result<()> {
