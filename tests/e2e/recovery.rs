@@ -171,6 +171,7 @@ fn a_full_disk_refuses_submissions_and_mends_itself() {
     head.fails("sbatch --wrap true", "No space left on device");
     // This commit is too large for what is left of the journal's last page.
     let update = head.spawn("scontrol update job=1 Comment=$(printf %09000d 0)");
+    head.await_output("timeout 1 squeue -h || echo stuck", "stuck");
     network.home.write("go", "");
     wait_until("the job to end", || muster_host::processes::descendants(node.pids("keeper")[0]).is_empty());
     head.fails("sbatch --wrap true", "No space left on device");

@@ -96,7 +96,19 @@ impl Bus {
         }
     }
 
+    /// The server may turn a good credential away while it reloads its configuration, so a refusal is checked.
     pub(crate) async fn connect_once(credential: &Credential) -> Result<Self, ConnectError> {
+        for _ in 0..2 {
+            match Self::dial(credential).await {
+                Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => {}
+                other => return other,
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        Self::dial(credential).await
+    }
+
+    async fn dial(credential: &Credential) -> Result<Self, ConnectError> {
         let (connected, connections) = watch::channel(());
         // Whoever posed as the server while it restarts could have a node run anything. With TLS nobody can.
         let port = credential.servers.first().filter(|_| credential.authority.is_none()).map(|server| server.port);

@@ -38,10 +38,11 @@ pub(crate) async fn follow(bus: Bus, mut seat: Seat) {
     let period = if seat.place().is_some() { CONTROLLER_PERIOD } else { HOST_PERIOD };
     // An earlier gateway may have died between hearing the roster and acting on it.
     let (mut is_settled, mut last_complaint) = (false, String::new());
+    let mut revoked = 0;
     loop {
         is_settled &= !refresh(&bus, &mut seat).await;
         if !is_settled {
-            match settle(&bus, &seat).await.map_err(|problem| format!("{problem:#}")) {
+            match settle(&bus, &seat, &mut revoked).await.map_err(|problem| format!("{problem:#}")) {
                 Ok(()) => is_settled = true,
                 Err(problem) if problem == last_complaint => {}
                 Err(problem) => {
@@ -68,13 +69,16 @@ async fn refresh(bus: &Bus, seat: &mut Seat) -> bool {
     std::mem::replace(&mut seat.roster, roster) != seat.roster
 }
 
-async fn settle(bus: &Bus, seat: &Seat) -> Result<()> {
+/// `revoked` is how many keys the server has been told of.
+async fn settle(bus: &Bus, seat: &Seat, revoked: &mut usize) -> Result<()> {
     keep(seat)?;
-    if seat.place().is_some() && roles::holder(&seat.dir, &Role::Nats).is_some() {
-        let authority = Authority::of(seat.clone())?;
-        authority.write_server_config()?;
+    let count = seat.roster.members.as_ref().map_or(0, |members| members.revoked_keys.len());
+    // A server that starts later reads the roster itself.
+    if count != *revoked && roles::holder(&seat.dir, &Role::Nats).is_some() {
+        Authority::of(seat.clone())?.write_server_config()?;
         roles::reload(&seat.dir, &Role::Nats);
     }
+    *revoked = count;
     roles::reload(&seat.dir, &Role::Supervisor);
     match &seat.roster.members {
         Some(members) if seat.is_head() && !members.nodes.is_empty() => define_nodes(bus, seat, members).await,

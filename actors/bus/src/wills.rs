@@ -32,17 +32,18 @@ impl Wills {
     /// A will that cannot be written is still carried out by this gateway.
     pub fn set(&self, pid: i32, uid: Uid, envelope: Option<&Envelope>) {
         let path = self.0.join(pid.to_string());
-        let _ = match envelope.filter(|envelope| envelope.payload.len() <= MAX_BYTES) {
-            Some(envelope) => fs::write(
-                path,
-                codec::encode(&Will { pid, started: processes::start_time(pid), uid, envelope: envelope.clone() }),
-            ),
-            None => fs::remove_file(path),
-        };
+        let will =
+            |envelope: &Envelope| Will { pid, started: processes::start_time(pid), uid, envelope: envelope.clone() };
+        let kept = envelope.filter(|envelope| envelope.payload.len() <= MAX_BYTES);
+        if kept.is_none_or(|envelope| fs::write(&path, codec::encode(&will(envelope))).is_err()) {
+            let _ = fs::remove_file(path);
+        }
     }
 
     pub fn get(&self, pid: i32) -> Option<Will> {
-        codec::decode(&fs::read(self.0.join(pid.to_string())).ok()?).ok()
+        let path = self.0.join(pid.to_string());
+        // A gateway that was killed while it wrote has left half a file.
+        codec::decode(&fs::read(&path).ok()?).inspect_err(|_| drop(fs::remove_file(&path))).ok()
     }
 
     pub fn pids(&self) -> Vec<i32> {

@@ -107,7 +107,7 @@ pub fn revoke(names: Option<String>, invitations: bool) -> Result<()> {
         }
     }
     let keys = client.call(&Revoke { hosts, invitations })?;
-    // The gateway has told the server by the time that it asks for the roster again.
+    // The gateway tells the server right after it has written the roster.
     let (dir, deadline) = (locate::cluster(), Instant::now() + Duration::from_secs(30));
     let is_known = |seat: Seat| {
         seat.roster.members.is_none_or(|members| keys.iter().all(|key| members.revoked_keys.contains(key)))
