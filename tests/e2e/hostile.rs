@@ -212,3 +212,40 @@ async fn a_flooding_user_is_slowed_and_the_others_are_served() {
     assert!(matches!(codec::decode(&reply.payload), Ok(Reply::<()>::Err(Refusal::Malformed(_)))));
     assert_eq!(cluster.pids(""), pids);
 }
+
+/// The server forwards these bytes as they are, and a client library may misread them.
+#[test]
+fn odd_bytes_in_a_subject_or_header_neither_pass_for_a_daemon_nor_cut_one_off() {
+    use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+    use muster_schemas::{errand::Errand, orders::Order};
+
+    let cluster = Cluster::start();
+    let credential = muster_bus::client::fetch_credential(&ClusterDir(cluster.path("cluster"))).unwrap();
+    let (subjects, me) = (Subjects::new(&credential.site), &credential.name);
+    let mut socket = std::net::TcpStream::connect(credential.servers[0].to_string()).unwrap();
+    let mut lines = std::io::BufRead::lines(std::io::BufReader::new(socket.try_clone().unwrap())).map(Result::unwrap);
+    let greeting: serde_json::Value = serde_json::from_str(&lines.next().unwrap()[4..]).unwrap();
+    let signature =
+        nkeys::KeyPair::from_seed(&credential.seed).unwrap().sign(greeting["nonce"].as_str().unwrap().as_bytes());
+    let hello = serde_json::json!({"verbose": false, "headers": true, "jwt": credential.jwt, "sig": URL_SAFE_NO_PAD.encode(signature.unwrap())});
+    let mut said = format!("CONNECT {hello}\r\n").into_bytes();
+    let command = vec!["/bin/touch".into(), cluster.path("forged").display().to_string()];
+    let order = codec::encode(&Order::CheckHealth(Errand { command, ..Errand::default() }));
+    for route in ["steps.n1.read", "scheduler.ping", "accounting.ping"] {
+        let (subject, inbox) = (subjects.api(me, route), subjects.inbox(me, "x"));
+        for subscription in 0..8 {
+            said.extend(
+                format!("PUB {subject}\u{a0}{subscription} {}\r\n", order.len())
+                    .bytes()
+                    .chain(order.clone())
+                    .chain(*b"\r\n"),
+            );
+        }
+        said.extend(format!("PUB {subject} {inbox}\u{2003}y 0\r\n\r\nHPUB {subject} {inbox} 4 4\r\njunk\r\n").bytes());
+        said.extend([b"PUB ", subject.as_bytes(), b"\xff ", inbox.as_bytes(), b"\xff 0\r\n\r\n"].concat());
+    }
+    socket.write_all(&[&said[..], b"PING\r\n"].concat()).unwrap();
+    assert!(lines.any(|line| line == "PONG"));
+    cluster.ok("srun -w n1 true; sacct");
+    assert_eq!(cluster.run("ls | grep forged || true; grep -h 'WARN\\|ERROR' cluster/log/{scheduler,accounting,node-n1,gateway}.log | grep -v 'journal yet'").out, "");
+}

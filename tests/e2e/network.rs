@@ -197,7 +197,14 @@ impl Host<'_> {
 
     #[track_caller]
     pub fn await_output(&self, script: &str, expected: &str) {
-        wait_until(&format!("{script} to print {expected:?} on {}", self.name), || self.run(script).out == expected);
+        let mut last = String::new();
+        let waited = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            wait_until(script, || {
+                last = self.run(script).out;
+                last == expected
+            })
+        }));
+        assert!(waited.is_ok(), "on {}, it printed {last:?} and not {expected:?}", self.name);
     }
 
     /// A path of this host's, as the test can reach it.

@@ -183,3 +183,14 @@ fn a_full_disk_refuses_submissions_and_mends_itself() {
         "1|FAILED|3:0 2|COMPLETED|0:0\nwaited",
     );
 }
+
+#[test]
+fn a_direct_client_keeps_its_job_when_its_connection_is_lost() {
+    let mut cluster = Cluster::start();
+    cluster.transport = "nats";
+    let srun = cluster.spawn(&format!("srun sh -c 'echo >started; {GATE}; echo done'"));
+    cluster.await_file("started");
+    cluster.kill(&["nats"]);
+    assert_eq!(cluster.ok("muster up cluster; srun true; squeue -h -o %T; touch go"), "RUNNING");
+    assert_eq!(srun.finish().out, "done");
+}

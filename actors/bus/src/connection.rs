@@ -20,7 +20,7 @@ use serde::Serialize;
 use tokio::sync::{mpsc, watch};
 use tracing::{error, info, warn};
 
-use crate::{certificates, identity::Credential, service::Claim};
+use crate::{certificates, identity::Credential, inlet::Inlet, service::Claim};
 
 /// Across a network, three of these without an answer move a client to another server.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,6 +42,7 @@ impl Outgoing {
 #[derive(Clone)]
 pub struct Bus {
     pub(crate) client: async_nats::Client,
+    pub(crate) inlet: Inlet,
     pub subjects: Subjects,
     outbox: mpsc::UnboundedSender<Outgoing>,
     connections: watch::Receiver<()>,
@@ -142,7 +143,8 @@ impl Bus {
                 }
             }
         });
-        Ok(Self { client, subjects: Subjects::new(&credential.site), outbox, connections })
+        let inlet = Inlet::new(credential.clone(), client.clone(), connections.clone());
+        Ok(Self { client, inlet, subjects: Subjects::new(&credential.site), outbox, connections })
     }
 
     pub fn send(&self, message: Outgoing) {
@@ -164,13 +166,15 @@ impl Bus {
 
         let subject = self.subjects.api(caller, &call.service().route(C::VERB));
         let (inbox, payload) =
-            (self.subjects.inbox(caller, format_args!("{:x}", fastrand::u64(..))), codec::encode(call));
+            (self.subjects.inbox(caller, format_args!("{:x}", crate::secret_number())), codec::encode(call));
         let exchange = async {
             let mut replies = self.client.subscribe(inbox.clone()).await.ok()?;
             loop {
                 self.client.publish_with_reply(subject.clone(), inbox.clone(), payload.clone()).await.ok()?;
                 match tokio::time::timeout(Duration::from_millis(500), replies.next()).await {
-                    Ok(Some(reply)) if reply.status.is_none() => return Some(reply.payload),
+                    Ok(Some(reply)) if reply.status.is_none() && *reply.subject == *inbox => {
+                        return Some(reply.payload);
+                    }
                     Ok(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                     Err(_) => {}
                 }

@@ -106,7 +106,7 @@ pub(crate) struct Relay {
 
 impl Switchboard {
     pub fn new(site: &str) -> Arc<Self> {
-        Arc::new(Self { subjects: Subjects::new(site), id: fastrand::u64(..), sessions: Mutex::default() })
+        Arc::new(Self { subjects: Subjects::new(site), id: crate::secret_number(), sessions: Mutex::default() })
     }
 
     /// `users` is one uid, or the wildcard. One subscription serves all sessions, since making one
@@ -142,7 +142,7 @@ impl Switchboard {
     }
 
     fn open_session(&self, uid: Uid) -> (u64, mpsc::UnboundedReceiver<Unread>) {
-        let (session, (sender, replies)) = (fastrand::u64(..), mpsc::unbounded_channel());
+        let (session, (sender, replies)) = (crate::secret_number(), mpsc::unbounded_channel());
         self.sessions().insert(session, (uid, sender, Semaphore::new(UNREAD_BYTES).into()));
         (session, replies)
     }
@@ -178,7 +178,7 @@ impl Relay {
             Uplink::Vouched(voucher) => match voucher.lend(uid).await {
                 Ok(credential) => Ok(ToClient::Credential(credential)),
                 Err(Unvouched::Refused(refusal)) => Ok(ToClient::Denied(refusal.to_string())),
-                Err(Unvouched::Unanswered) => Err(anyhow!("the scheduler did not answer")),
+                Err(Unvouched::Unanswered) => Ok(ToClient::Denied("the cluster's scheduler did not answer".into())),
             },
         }
     }

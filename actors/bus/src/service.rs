@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
-use async_nats::{Message, Subject, Subscriber};
+use async_nats::Subject;
 use bytes::Bytes;
-use futures::{FutureExt, Stream, StreamExt};
+use futures::Stream;
 use muster_schemas::{
     api::{Call, NextPage, Page, Refusal, Reply},
     codec,
@@ -19,7 +19,7 @@ use muster_schemas::{
 use serde::Serialize;
 use tracing::warn;
 
-use crate::{Bus, Outgoing, turns::Turns};
+use crate::{Bus, Outgoing, inlet::Arrival, turns::Turns};
 
 const PAGE_BYTES: usize = 2 << 20;
 /// How long a long reply is kept after its reader last asked for a page.
@@ -172,7 +172,7 @@ impl Request {
 impl Bus {
     /// The requests that users send to `service`.
     pub async fn serve(&self, service: Service) -> Result<impl Stream<Item = Request> + use<>> {
-        let messages = self.subscribe(self.subjects.api("*", &service.route("*"))).await?;
+        let messages = self.inlet.subscribe(self.subjects.api("*", &service.route("*"))).await?;
         let (bus, most_at_once) = (self.clone(), most_at_once(&service));
         let intake =
             Intake { bus, desk: SharedDesk::default(), messages, turns: Turns::new(), most_at_once, last: None };
@@ -184,7 +184,7 @@ impl Bus {
 struct Intake {
     bus: Bus,
     desk: SharedDesk,
-    messages: Subscriber,
+    messages: tokio::sync::mpsc::Receiver<Arrival>,
     turns: Turns<Request>,
     most_at_once: usize,
     /// Whose request was handed out last, and when. The service asks for the next when it has dealt with that.
@@ -217,8 +217,8 @@ impl Intake {
         loop {
             let freed = freed.notified();
             for _ in 0..u16::MAX {
-                let Some(message) = tokio::task::unconstrained(self.messages.next()).now_or_never() else { break };
-                self.admit(message?);
+                let Ok(message) = self.messages.try_recv() else { break };
+                self.admit(message);
             }
             let now = Instant::now();
             let has_hands = |uid| self.desk.lock().in_hand.get(&uid).is_none_or(|count| *count < self.most_at_once);
@@ -227,15 +227,15 @@ impl Intake {
             }
             let due = self.turns.next_due(now);
             tokio::select! {
-                message = self.messages.next() => self.admit(message?),
+                message = self.messages.recv() => self.admit(message?),
                 () = freed, if !self.turns.is_empty() => {}
                 () = async { tokio::time::sleep_until(due.unwrap_or(now).into()).await }, if due.is_some() => {}
             }
         }
     }
 
-    fn admit(&mut self, message: Message) {
-        let Some(reply) = message.reply else { return };
+    fn admit(&mut self, message: Arrival) {
+        let reply = Subject::from(message.reply);
         // Nothing is logged, since a user could fill the disk that way.
         let Some(uid) = self.bus.subjects.caller(&message.subject, &reply) else { return };
         if !self.desk.lock().unanswered.insert(reply.to_string()) {
@@ -243,7 +243,7 @@ impl Intake {
         }
         let bytes = message.payload.len() + message.subject.len() + reply.len();
         let responder = Responder { uid, claim: Claim { desk: self.desk.clone(), reply, in_hand: None } };
-        let request = Request { subject: message.subject, payload: message.payload, responder };
+        let request = Request { subject: message.subject.into(), payload: message.payload, responder };
         if self.turns.push(uid, request, bytes, Instant::now()) {
             warn!("uid {uid} sends more requests than can wait, and is slowed");
         }

@@ -47,11 +47,30 @@ impl Link {
         let gateway = files::connect(&dir.run(), ClusterDir::GATEWAY_SOCKET).and_then(Frames::new);
         let mut link = Self { relay: gateway.map_err(not_running)?, direct: None };
         if transport == Transport::Direct {
-            let (relay, child) = spawn_relay(&link.credential(dir)?)
-                .map_err(|cause| CallError::Denied(format!("cannot run muster-relay: {cause}")))?;
-            link.direct = Some((std::mem::replace(&mut link.relay, relay), child));
+            link.go_direct(dir)?;
         }
         Ok(link)
+    }
+
+    fn go_direct(&mut self, dir: &ClusterDir) -> Result<(), CallError> {
+        let (relay, child) = spawn_relay(&self.credential(dir)?)
+            .map_err(|cause| CallError::Denied(format!("cannot run muster-relay: {cause}")))?;
+        self.direct = Some((std::mem::replace(&mut self.relay, relay), child));
+        Ok(())
+    }
+
+    /// Falls back to the gateway, whose connection must stay open: closing it would carry out the will.
+    fn leave_relay(&mut self) -> bool {
+        let Some((gateway, mut relay)) = self.direct.take() else { return false };
+        // It ends once it has passed on what was sent to it.
+        std::mem::replace(&mut self.relay, gateway).close();
+        std::thread::spawn(move || relay.wait());
+        true
+    }
+
+    /// Replaces a relay that has ended. Says whether the link is of any use.
+    pub fn mend(&mut self, dir: &ClusterDir) -> bool {
+        self.leave_relay() && !matches!(self.go_direct(dir), Err(CallError::NotRunning { .. }))
     }
 
     fn credential(&mut self, dir: &ClusterDir) -> Result<Credential, CallError> {
@@ -113,10 +132,6 @@ fn spawn_relay(credential: &Credential) -> io::Result<(Frames, Child)> {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if let Some((_, mut relay)) = self.direct.take() {
-            // It ends once it has passed on what was sent to it.
-            self.relay.close();
-            std::thread::spawn(move || relay.wait());
-        }
+        self.leave_relay();
     }
 }

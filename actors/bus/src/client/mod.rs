@@ -175,7 +175,9 @@ impl Client {
 
     fn reconnect(&mut self) {
         std::thread::sleep(RECONNECT_PAUSE);
-        self.link = Link::open(&self.dir, self.transport).ok();
+        if !self.link.as_mut().is_some_and(|link| link.mend(&self.dir)) {
+            self.link = Link::open(&self.dir, self.transport).ok();
+        }
         if let Some(link) = &mut self.link {
             // Having none must not withdraw that of another of the process's clients.
             self.will.iter().for_each(|will| link.leave_will(Some(will.clone())));
