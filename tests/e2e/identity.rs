@@ -149,3 +149,63 @@ async fn a_plain_nats_client_cannot_pass_for_another() {
     let pong = client.request(subjects.api(me, "scheduler.ping"), codec::encode(&Ping {})).await.unwrap();
     assert!(matches!(codec::decode(&pong.payload), Ok(Reply::<Pong>::Ok(_))));
 }
+
+#[test]
+fn a_job_has_its_users_groups_and_nothing_of_a_daemons() {
+    crate::needs_namespaces!();
+    let network = crate::network::Network::of(&["head"]);
+    let head = network.host("head");
+    head.ok("{ cat /etc/group; echo lab:x:4242:nobody; } >group; mount --bind group /etc/group
+             umask 0; exec 7</etc/passwd; DAEMONS_SECRET=1 muster up head --nodes 1 --listen 10.77.0.1");
+    let job = "id -Gn; ulimit -Sn; env | grep -c DAEMONS_SECRET; ls /proc/self/fd | xargs; grep -E \"^(SigBlk|CapEff)\" /proc/self/status | cut -f2";
+    let expected = format!("nogroup lab\n777\n0\n0 1 2 3\n{0}\n{0}", "0".repeat(16));
+    let user = head.user(NOBODY);
+    assert_eq!(user.ok(&format!("ulimit -Sn 777; srun bash -c '{job}'")), expected);
+    assert_eq!(user.ok(&format!("ulimit -Sn 777; sbatch -QW -o out --wrap '{job}'; cat out")), expected);
+
+    // Even under that umask, another user can write nothing, and read only the configuration and the authority.
+    user.ok("sbatch --wrap 'echo >started; sleep 300'");
+    network.home.await_file("started");
+    let reach = "find head \\( -type f -readable -o ! -type l ! -type s -writable \\) ! -name cgroups 2>/dev/null | sort | xargs || true";
+    assert_eq!(head.user(DAEMON).ok(reach), "head/etc/authority.pem head/etc/slurm.conf");
+}
+
+#[tokio::test]
+async fn not_even_an_operator_reaches_into_anothers_job() {
+    use muster_schemas::{
+        api::{Call, node::*},
+        ids::{JobId, StepId, StepKey, Token},
+    };
+
+    needs_root!();
+    let cluster = Cluster::with("--set AccountingStoreFlags=job_script,job_env");
+    cluster.ok("sacctmgr -i add account lab; sacctmgr -i add user nobody,bin account=lab; sacctmgr -i add user daemon account=lab adminlevel=operator
+                sacctmgr -i add coordinator account=lab names=bin");
+    cluster.run_as(NOBODY, "sbatch -w n1 -o /dev/null --wrap \"sleep 300 | srun sh -c 'echo >started; cat'\"; sbatch -H --wrap true");
+    cluster.await_file("started");
+    for user in [DAEMON, 2] {
+        for script in ["srun --jobid=1 --overlap true", "sattach 1.0", "sbcast -j 1 /etc/passwd planted", "scontrol write batch_script 1 -", "scontrol update job=2 StdOut=/tmp/x", "sbatch --uid=nobody --wrap true"] {
+            let ran = cluster.run_as(user, script);
+            assert!(ran.code != 0 && ran.err.to_lowercase().contains("denied"), "{user}: {script}: {ran:?}");
+        }
+        let kept = cluster.run_as(user, "sacct -B -j 1 || true; sacct --env-vars -j 1").out;
+        assert!(!kept.contains("sleep 300") && !kept.contains("PATH="), "{kept}");
+    }
+    assert_eq!(cluster.run_as(2, "scontrol update job=2 Comment=seen; squeue -h -j 2 -o %k").out, "seen");
+    assert_eq!(cluster.run_as(DAEMON, "scancel 2; squeue -h -o %i").out, "1");
+
+    let authority = muster_bus::identity::Authority::load(&ClusterDir(cluster.path("cluster"))).unwrap();
+    let credential = authority.for_user(Uid(DAEMON)).unwrap();
+    let subjects = Subjects::new(&credential.site);
+    let client = Probe::connect(&credential, subjects.inbox(DAEMON, "test")).await.client;
+    let (node, key) = (|| "n1".into(), StepKey { job: JobId(1), attempt: 0, step: StepId::Number(0) });
+    for (verb, payload) in [
+        (ReadOutput::VERB, codec::encode(&ReadOutput { node: node(), key, piece: 0 })),
+        (Overhear::VERB, codec::encode(&Overhear { node: node(), key, piece: 0 })),
+        (WriteInput::VERB, codec::encode(&WriteInput { node: node(), key, piece: 0, bytes: "x".into() })),
+        (Interject::VERB, codec::encode(&Interject { node: node(), key, token: Token(1), rank: None, bytes: "x".into() })),
+    ] {
+        let reply = client.request(subjects.api(DAEMON, &format!("steps.n1.{verb}")), payload).await.unwrap();
+        assert!(matches!(codec::decode(&reply.payload), Ok(Reply::<()>::Err(Refusal::Denied))), "{verb}");
+    }
+}
