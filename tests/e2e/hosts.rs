@@ -184,7 +184,11 @@ fn controllers_that_lose_their_disks_are_filled_again() {
     needs_namespaces!();
     let network = Network::start(&["head", "n1", "standby1", "standby2"], "");
     let [head, standby] = ["head", "standby1"].map(|name| network.host(name));
-    let held = |count: u32| format!("for i in $(seq {count}); do {{ echo '#!/bin/sh'; echo \"echo $i; exit\"; head -c 3M /dev/zero | tr '\\0' '#'; }} | sbatch -QH; done");
+    let held = |count: u32| {
+        format!(
+            "for i in $(seq {count}); do {{ echo '#!/bin/sh'; echo \"echo $i; exit\"; head -c 3M /dev/zero | tr '\\0' '#'; }} | sbatch -QH; done"
+        )
+    };
     head.ok(&format!("srun true; {}", held(13)));
     // By now the journal is trimmed or soon will be, so only another's snapshot has the start.
     head.await_output("test $(du -sm head/state/replica/jetstream/A* | cut -f1) -lt 38 && echo trimmed", "trimmed");

@@ -181,10 +181,20 @@ async fn not_even_an_operator_reaches_into_anothers_job() {
     let cluster = Cluster::with("--set AccountingStoreFlags=job_script,job_env");
     cluster.ok("sacctmgr -i add account lab; sacctmgr -i add user nobody,bin account=lab; sacctmgr -i add user daemon account=lab adminlevel=operator
                 sacctmgr -i add coordinator account=lab names=bin");
-    cluster.run_as(NOBODY, "sbatch -w n1 -o /dev/null --wrap \"sleep 300 | srun sh -c 'echo >started; cat'\"; sbatch -H --wrap true");
+    cluster.run_as(
+        NOBODY,
+        "sbatch -w n1 -o /dev/null --wrap \"sleep 300 | srun sh -c 'echo >started; cat'\"; sbatch -H --wrap true",
+    );
     cluster.await_file("started");
     for user in [DAEMON, 2] {
-        for script in ["srun --jobid=1 --overlap true", "sattach 1.0", "sbcast -j 1 /etc/passwd planted", "scontrol write batch_script 1 -", "scontrol update job=2 StdOut=/tmp/x", "sbatch --uid=nobody --wrap true"] {
+        for script in [
+            "srun --jobid=1 --overlap true",
+            "sattach 1.0",
+            "sbcast -j 1 /etc/passwd planted",
+            "scontrol write batch_script 1 -",
+            "scontrol update job=2 StdOut=/tmp/x",
+            "sbatch --uid=nobody --wrap true",
+        ] {
             let ran = cluster.run_as(user, script);
             assert!(ran.code != 0 && ran.err.to_lowercase().contains("denied"), "{user}: {script}: {ran:?}");
         }
@@ -203,7 +213,10 @@ async fn not_even_an_operator_reaches_into_anothers_job() {
         (ReadOutput::VERB, codec::encode(&ReadOutput { node: node(), key, piece: 0 })),
         (Overhear::VERB, codec::encode(&Overhear { node: node(), key, piece: 0 })),
         (WriteInput::VERB, codec::encode(&WriteInput { node: node(), key, piece: 0, bytes: "x".into() })),
-        (Interject::VERB, codec::encode(&Interject { node: node(), key, token: Token(1), rank: None, bytes: "x".into() })),
+        (
+            Interject::VERB,
+            codec::encode(&Interject { node: node(), key, token: Token(1), rank: None, bytes: "x".into() }),
+        ),
     ] {
         let reply = client.request(subjects.api(DAEMON, &format!("steps.n1.{verb}")), payload).await.unwrap();
         assert!(matches!(codec::decode(&reply.payload), Ok(Reply::<()>::Err(Refusal::Denied))), "{verb}");

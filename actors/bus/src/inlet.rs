@@ -20,7 +20,6 @@ use tokio_rustls::{
     TlsConnector,
     rustls::{
         ClientConfig, RootCertStore,
-        crypto::ring,
         pki_types::{CertificateDer, pem::PemObject},
     },
 };
@@ -144,9 +143,8 @@ impl Listener {
             Some(authority) => {
                 let mut roots = RootCertStore::empty();
                 roots.add(CertificateDer::from_pem_file(authority)?)?;
-                let config = ClientConfig::builder_with_provider(ring::default_provider().into());
-                let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-                let connector = TlsConnector::from(Arc::new(config.with_no_client_auth()));
+                let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+                let connector = TlsConnector::from(Arc::new(config));
                 Box::pin(connector.connect(certificates::SERVER_NAME.try_into()?, socket).await?)
             }
             None => Box::pin(socket),

@@ -25,7 +25,7 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], style: &Style) -> V
         .map(|partition| &partition.name)
         .collect();
     let shape = json!({
-        "name": config.name, "address": "127.0.0.1", "hostname": machine.host, "architecture": machine.architecture,
+        "name": config.name, "address": config.shown_address(&machine.host), "hostname": machine.host, "architecture": machine.architecture,
         "operating_system": machine.system, "version": SLURM_VERSION, "boards": 1, "sockets": config.sockets,
         "cores": config.cores_per_socket, "threads": config.threads_per_core, "cpus": size.cpus, "effective_cpus": size.cpus,
         "real_memory": size.memory_mb, "temporary_disk": config.tmp_mb, "weight": config.weight, "partitions": member_of,
