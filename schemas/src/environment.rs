@@ -262,6 +262,7 @@ impl Variables {
             self.set("SLURM_NODELIST", request::node_list(shares));
         }
         self.set_wishes(step.spec.request.cpus_per_task.map(u64::from), step.spec.request.gres.as_deref());
+        let launcher = step.spec.launch_address.unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
         self.add([
             ("SLURM_STEP_ID", number.to_string()),
             ("SLURM_STEPID", number.to_string()),
@@ -269,8 +270,8 @@ impl Variables {
             ("SLURM_STEP_NUM_NODES", shares.len().to_string()),
             ("SLURM_STEP_NUM_TASKS", tasks.to_string()),
             ("SLURM_STEP_TASKS_PER_NODE", tasks_per_node(shares)),
-            ("SLURM_SRUN_COMM_HOST", "127.0.0.1".into()),
-            ("SLURM_LAUNCH_NODE_IPADDR", "127.0.0.1".into()),
+            ("SLURM_SRUN_COMM_HOST", launcher.to_string()),
+            ("SLURM_LAUNCH_NODE_IPADDR", launcher.to_string()),
         ]);
     }
 }

@@ -211,6 +211,8 @@ impl StepRequest {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepSpec {
     pub name: String,
+    /// Of its client's host, where the cluster is on a network.
+    pub launch_address: Option<std::net::IpAddr>,
     pub request: StepRequest,
     pub distribution: Distribution,
     pub command: Vec<Bytes>,

@@ -36,6 +36,7 @@ fn hosts_join_with_one_line_and_run_a_job_together() {
         head.ok("muster hosts | awk '{ print $1, $2 }' | xargs"),
         "HOST DUTIES login login n1 compute n2 compute"
     );
+    assert_eq!(login.ok("srun printenv SLURM_LAUNCH_NODE_IPADDR"), network.address("login"));
     assert_eq!(network.host("n1").ok("ls n1/state | xargs; ls head"), "endpoint joining roster");
 
     // Every host comes back by itself, and the address is remembered.

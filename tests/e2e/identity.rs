@@ -167,7 +167,7 @@ fn a_job_has_its_users_groups_and_nothing_of_a_daemons() {
     user.ok("sbatch --wrap 'echo >started; sleep 300'");
     network.home.await_file("started");
     let reach = "find head \\( -type f -readable -o ! -type l ! -type s -writable \\) ! -name cgroups 2>/dev/null | sort | xargs || true";
-    assert_eq!(head.user(DAEMON).ok(reach), "head/etc/authority.pem head/etc/slurm.conf");
+    assert_eq!(head.user(DAEMON).ok(reach), "head/etc/authority.pem head/etc/slurm.conf head/run/address");
 }
 
 #[tokio::test]

@@ -34,6 +34,7 @@ pub async fn run(dir: &ClusterDir) -> Result<()> {
     let wills = Wills(dir.private_run().join("wills"));
     files::make_directory(&wills.0, 0o700)?;
     if seat.endpoint.listens {
+        seat.note_own_address().unwrap_or_else(|problem| warn!("cannot note this host's address: {problem:#}"));
         tokio::spawn(roster::follow(bus.clone(), seat.clone()));
     }
     if seat.place().is_some() {

@@ -1,6 +1,6 @@
 //! This host's part in its cluster: alone, the head of a network, or joined to one.
 
-use std::{net::Ipv4Addr, path::PathBuf};
+use std::{fs, net::{IpAddr, Ipv4Addr, ToSocketAddrs, UdpSocket}, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Context, Result};
 use muster_host::machine;
@@ -61,6 +61,14 @@ impl Endpoint {
     }
 }
 
+/// In `run/`, for every user to read.
+const OWN_ADDRESS: &str = "address";
+
+/// The one by which this host reaches the head. Nothing, on loopback.
+pub fn own_address(dir: &ClusterDir) -> Option<IpAddr> {
+    fs::read_to_string(dir.run().join(OWN_ADDRESS)).ok()?.parse().ok()
+}
+
 #[derive(Clone)]
 pub struct Seat {
     pub dir: ClusterDir,
@@ -77,6 +85,19 @@ impl Seat {
     pub fn load(dir: &ClusterDir) -> Result<Self> {
         let (endpoint, roster) = (stored::load(dir, Endpoint::FILE)?, stored::find(dir, Self::ROSTER)?);
         Ok(Self { dir: dir.clone(), endpoint, roster: roster.unwrap_or_default() })
+    }
+
+    /// Connecting a datagram socket chooses its route, and sends nothing.
+    pub(crate) fn note_own_address(&self) -> Result<()> {
+        let head = self.endpoint.address.to_string().to_socket_addrs()?.next().context("the head has no address")?;
+        let socket = UdpSocket::bind(if head.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+        let address = socket.connect(head).and_then(|()| socket.local_addr())?.ip();
+        if own_address(&self.dir) != Some(address) {
+            let path = self.dir.run().join(OWN_ADDRESS);
+            muster_host::files::write_durably(&path, &[address.to_string().as_bytes()])?;
+            fs::set_permissions(path, fs::Permissions::from_mode(0o644))?;
+        }
+        Ok(())
     }
 
     pub fn is_head(&self) -> bool {

@@ -160,6 +160,7 @@ fn step_spec(Component { options, command, .. }: &Component, submit_line: &str) 
     let programs = options.multi_prog.then(|| submit::grammar::programs(&command[0].to_string_lossy()));
     Ok(StepSpec {
         name: options.name.clone().unwrap_or_else(|| submit::base_name(&command[0])),
+        launch_address: muster_bus::seat::own_address(&locate::cluster()),
         request: step_request(options),
         distribution: options.distribution.clone(),
         programs: programs.transpose()?.unwrap_or_default(),
