@@ -4,6 +4,11 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use crate::harness::{Cluster, wait_until};
 
+/// A stopped cluster's `etc` and `state`, with a sample of every stored format. Its keys guard nothing.
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1.tar.gz");
+const REPORT: &str = "sacct -anP -S 2001-01-01 -o JobID,JobName,State,ExitCode | xargs; squeue -h -o '%i %j %r'; sacctmgr -nP show account lab format=account";
+const EXPECTED: &str = "1|ended|FAILED|3:0 1.batch|batch|FAILED|3:0 1.0|true|COMPLETED|0:0\n2 held JobHeldAdmin\nlab";
+
 #[test]
 fn daemons_are_replaced_one_at_a_time_under_running_jobs() {
     let cluster = Cluster::unborn(None);
@@ -29,6 +34,35 @@ fn daemons_are_replaced_one_at_a_time_under_running_jobs() {
     wait_until("the keeper to be renewed", || keeper.iter().all(is_current));
     assert_eq!(cluster.ok("sbatch -QW --wrap true; sacct -nPX -o State | xargs"), "FAILED COMPLETED COMPLETED");
     cluster.fails("muster restart --only nonsense", "no nonsense runs here");
+}
+
+fn from_fixture() -> Cluster {
+    let cluster = Cluster::unborn(None);
+    cluster.ok(&format!("mkdir cluster; tar -xzf {FIXTURE} --no-same-owner -C cluster"));
+    cluster
+}
+
+/// Until the first release a format may change in place. `UPDATE_FIXTURES=1`, as root, then makes the sample anew.
+#[test]
+fn the_sample_of_each_stored_format_is_read() {
+    if std::env::var_os("UPDATE_FIXTURES").is_some() {
+        // Without a host name or an environment of its own, it says nothing of the machine that made it.
+        let cluster = Cluster::unborn(None);
+        fs::create_dir_all(Path::new(FIXTURE).parent().unwrap()).unwrap();
+        cluster.ok(&format!(
+            "unshare --uts sh -ec \"hostname sample; muster up cluster --nodes 1; sacctmgr -i add account lab
+             submit='sbatch --export=PATH=/bin -D / -o /dev/null'
+             \\$submit -W -J ended --wrap '\\$MUSTER_DIR/bin/srun true; exit 3' || true; \\$submit -J held -H --wrap true; scontrol hold 2\"
+             muster down cluster; tar -czf {FIXTURE} -C cluster --exclude nats.json etc state"
+        ));
+    }
+    let cluster = from_fixture();
+    assert_eq!(cluster.ok(&format!("muster up cluster; {REPORT}")), EXPECTED);
+    // The journal alone gives accounting the same.
+    assert_eq!(
+        cluster.ok(&format!("muster down cluster; rm cluster/state/accounting.duckdb*; muster up cluster; {REPORT}")),
+        EXPECTED
+    );
 }
 
 #[test]

@@ -19,6 +19,12 @@ const UNHEARD_PAUSE: Duration = Duration::from_millis(50);
 impl Bus {
     /// Repeats the request until it is answered, or `patience` has run out.
     pub async fn call_as<C: Call>(&self, uid: Uid, call: &C, patience: Duration) -> Result<C::Reply, Refusal> {
+        let silent = || Err(Refusal::Failed(format!("the cluster's {} did not answer", call.service())));
+        self.ask(uid, call, patience).await.unwrap_or_else(silent)
+    }
+
+    /// The same, for a caller who must tell silence from a refusal.
+    pub async fn ask<C: Call>(&self, uid: Uid, call: &C, patience: Duration) -> Option<Result<C::Reply, Refusal>> {
         let service = call.service();
         let whole = async {
             let (mut verb, mut payload, mut received) = (C::VERB, codec::encode(call), Vec::new());
@@ -37,12 +43,11 @@ impl Bus {
                 }
             }
         };
-        let silent = |_| Err(Refusal::Failed(format!("the cluster's {service} did not answer")));
-        tokio::time::timeout(patience, whole).await.unwrap_or_else(silent)
+        tokio::time::timeout(patience, whole).await.ok()
     }
 
     async fn exchange(&self, uid: Uid, service: &Service, verb: &str, payload: Bytes) -> Result<Bytes, Refusal> {
-        let inbox = self.subjects.inbox(uid, format!("call.{:x}", fastrand::u128(..)));
+        let inbox = self.subjects.inbox(uid, format!("call.{:x}", crate::secret_number()));
         let subject = self.subjects.api(uid, &service.route(verb));
         let mut replies =
             self.subscribe(inbox.clone()).await.map_err(|problem| Refusal::Failed(problem.to_string()))?;
@@ -50,7 +55,7 @@ impl Bus {
             let sent = self.client.publish_with_reply(subject.clone(), inbox.clone(), payload.clone());
             sent.await.map_err(|problem| Refusal::Failed(problem.to_string()))?;
             match tokio::time::timeout(REPEAT, replies.next()).await {
-                Ok(Some(reply)) if reply.status.is_none() => return Ok(reply.payload),
+                Ok(Some(reply)) if reply.status.is_none() && *reply.subject == *inbox => return Ok(reply.payload),
                 _ => tokio::time::sleep(UNHEARD_PAUSE).await,
             }
         }

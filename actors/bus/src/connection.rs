@@ -9,12 +9,7 @@ use anyhow::Result;
 use async_nats::{AuthError, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerError, Subscriber};
 use bytes::Bytes;
 use futures::Stream;
-use muster_schemas::{
-    api::{Call, Refusal, Reply},
-    codec,
-    ids::Uid,
-    subjects::Subjects,
-};
+use muster_schemas::{codec, subjects::Subjects};
 use nkeys::KeyPair;
 use serde::Serialize;
 use tokio::sync::{mpsc, watch};
@@ -158,34 +153,6 @@ impl Bus {
 
     pub async fn subscribe(&self, subject: String) -> Result<Subscriber> {
         Ok(self.client.subscribe(subject).await?)
-    }
-
-    /// A daemon's own request, made as `caller` and repeated until it is answered. Nothing, if `patience` runs out.
-    pub async fn ask<C: Call>(&self, caller: Uid, call: &C, patience: Duration) -> Option<Result<C::Reply, Refusal>> {
-        use futures::StreamExt;
-
-        let subject = self.subjects.api(caller, &call.service().route(C::VERB));
-        let (inbox, payload) =
-            (self.subjects.inbox(caller, format_args!("{:x}", crate::secret_number())), codec::encode(call));
-        let exchange = async {
-            let mut replies = self.client.subscribe(inbox.clone()).await.ok()?;
-            loop {
-                self.client.publish_with_reply(subject.clone(), inbox.clone(), payload.clone()).await.ok()?;
-                match tokio::time::timeout(Duration::from_millis(500), replies.next()).await {
-                    Ok(Some(reply)) if reply.status.is_none() && *reply.subject == *inbox => {
-                        return Some(reply.payload);
-                    }
-                    Ok(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-                    Err(_) => {}
-                }
-            }
-        };
-        Some(match codec::decode(&tokio::time::timeout(patience, exchange).await.ok()??) {
-            Ok(Reply::Ok(value)) => Ok(value),
-            Ok(Reply::Err(refusal)) => Err(refusal),
-            Ok(Reply::Page(_)) => Err(Refusal::Failed("the reply is too long for a daemon".into())),
-            Err(problem) => Err(Refusal::Malformed(problem.to_string())),
-        })
     }
 
     /// For what only controllers say to each other.

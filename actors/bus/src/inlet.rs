@@ -143,7 +143,11 @@ impl Listener {
             Some(authority) => {
                 let mut roots = RootCertStore::empty();
                 roots.add(CertificateDer::from_pem_file(authority)?)?;
-                let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+                #[expect(deprecated, reason = "it is the provider that async-nats uses")]
+                let config =
+                    ClientConfig::builder_with_provider(tokio_rustls::rustls::crypto::ring::default_provider().into());
+                let config =
+                    config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
                 let connector = TlsConnector::from(Arc::new(config));
                 Box::pin(connector.connect(certificates::SERVER_NAME.try_into()?, socket).await?)
             }
@@ -157,7 +161,8 @@ impl Listener {
         };
         let is_trusted = self.credential.authority.is_some() || muster_host::machine::is_own_port(server.port);
         ensure!(is_trusted, "another user's process has taken the cluster's port");
-        let greeting: Value = serde_json::from_slice(greeting.strip_prefix(b"INFO").context("the server is not NATS")?)?;
+        let greeting: Value =
+            serde_json::from_slice(greeting.strip_prefix(b"INFO").context("the server is not NATS")?)?;
         let nonce = greeting["nonce"].as_str().unwrap_or_default();
         let signature = nkeys::KeyPair::from_seed(&self.credential.seed)?.sign(nonce.as_bytes())?;
         let hello = json!({
@@ -217,7 +222,8 @@ impl Listener {
     }
 
     fn deliver(&self, subscription: usize, subject: Bytes, reply: Bytes, payload: Bytes) -> Option<()> {
-        let _room = self.room.clone().try_acquire_many_owned((subject.len() + reply.len() + payload.len()) as u32).ok()?;
+        let _room =
+            self.room.clone().try_acquire_many_owned((subject.len() + reply.len() + payload.len()) as u32).ok()?;
         let arrival = Arrival { subject: plain(subject)?, reply: plain(reply)?, payload, _room };
         self.subscriptions.get(subscription)?.arrivals.try_send(arrival).ok()
     }
@@ -244,7 +250,11 @@ mod tests {
             reply: reply.into(),
             payload: payload.into(),
         };
-        let expected = [Operation::Other("PING".into()), message(1, [b"a\xc2\xa07", b"", b"\r\nxy"]), message(2, [b"b", b"\xff", b""])];
+        let expected = [
+            Operation::Other("PING".into()),
+            message(1, [b"a\xc2\xa07", b"", b"\r\nxy"]),
+            message(2, [b"b", b"\xff", b""]),
+        ];
         for size in 1..stream.len() {
             let (mut buffer, mut taken) = (BytesMut::new(), Vec::new());
             for piece in stream.chunks(size) {

@@ -9,6 +9,7 @@ pub mod direct;
 pub mod frames;
 pub mod gateway;
 pub mod identity;
+mod inlet;
 pub mod joining;
 pub mod journal;
 pub mod mending;
@@ -24,3 +25,8 @@ mod wills;
 pub use async_nats::{Message, Subscriber};
 pub use connection::{Bus, Outgoing};
 pub use service::{Request, Responder};
+
+/// For what must not be guessed, such as a reply subject: a compute host may publish to any that it knows.
+fn secret_number() -> u64 {
+    getrandom::u64().expect("the kernel gives random numbers")
+}

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use muster_host::{config, files, machine, roles};
 use muster_schemas::{
     api::{hosts::GetRoster, scheduler::Reconfigure},
@@ -102,6 +102,5 @@ async fn define_nodes(bus: &Bus, seat: &Seat, members: &Members) -> Result<()> {
         fs::set_permissions(seat.dir.config(), permissions)?;
     }
     let call = Reconfigure { config: Some(config::load(&seat.dir)?.into()) };
-    let answer = bus.ask(Uid(machine::own_uid()), &call, Duration::from_secs(5)).await;
-    Ok(answer.context("the scheduler did not answer")??)
+    Ok(bus.call_as(Uid(machine::own_uid()), &call, Duration::from_secs(5)).await?)
 }

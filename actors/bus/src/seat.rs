@@ -1,6 +1,11 @@
 //! This host's part in its cluster: alone, the head of a network, or joined to one.
 
-use std::{fs, net::{IpAddr, Ipv4Addr, ToSocketAddrs, UdpSocket}, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr, ToSocketAddrs, UdpSocket},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result};
 use muster_host::machine;

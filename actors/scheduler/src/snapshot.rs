@@ -19,6 +19,7 @@ use crate::state::State;
 
 const MAGIC: &[u8; 8] = b"MUSTERSS";
 const FORMAT: u32 = 1;
+const HEAD_BYTES: usize = MAGIC.len() + size_of::<u32>() + size_of::<u64>();
 /// If the newest is damaged, the one before it and the journal still give the whole state.
 const KEPT: usize = 2;
 
@@ -79,8 +80,14 @@ impl Snapshots {
 
 /// Nothing, if the file is damaged.
 fn parse(file: &[u8]) -> Result<Option<(u64, State)>> {
-    let Some((sequence, state)) = open(file)? else { return Ok(None) };
-    let mut state: State = codec::decode(state)?;
+    // A million jobs take a quarter of a second to check, and decoding what is damaged does no harm.
+    let (opened, state) = std::thread::scope(|scope| {
+        let opened = scope.spawn(|| open(file));
+        let state = codec::decode::<State>(file.get(HEAD_BYTES..).unwrap_or_default());
+        (opened.join().expect("a panic ends the process"), state)
+    });
+    let Some((sequence, _)) = opened? else { return Ok(None) };
+    let mut state = state?;
     state.rebuild_index();
     Ok(Some((sequence, state)))
 }

@@ -288,6 +288,15 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
+    /// `host` is what its machine calls itself.
+    pub fn shown_address<'a>(&'a self, host: &'a str) -> &'a str {
+        match self.address.as_str() {
+            "" => host,
+            "localhost" => "127.0.0.1",
+            address => address,
+        }
+    }
+
     pub fn is_on_head(&self) -> bool {
         ["localhost", "127.0.0.1"].contains(&self.address.as_str())
     }

@@ -3,6 +3,7 @@
 
 mod clients;
 mod costs;
+mod endurance;
 mod history;
 mod policy;
 mod preemption;
@@ -49,6 +50,7 @@ fn main() -> Result<()> {
             .chain(history::ALL)
             .chain(policy::ALL)
             .chain(preemption::ALL)
+            .chain(endurance::ALL)
     };
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(

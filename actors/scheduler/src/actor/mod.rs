@@ -27,8 +27,9 @@ use tracing::{error, info, warn};
 use self::succession::{LEASE, Recovered};
 use crate::{core::Core, snapshot::Snapshots, users::Users, waiters::Waiters};
 
-/// A snapshot is due after this much journal, or as much as the last one's size if that is more.
+/// A snapshot is due after this much journal, or a quarter of the last one's size if that is more.
 const SNAPSHOT_AFTER_BYTES: usize = 16 << 20;
+const SNAPSHOT_FRACTION: usize = 4;
 /// What a commit costs in the journal besides its own bytes.
 const COMMIT_OVERHEAD_BYTES: usize = 128;
 /// A standby that has been away for longer holds up trimming no more, and takes another's snapshot when it is back.
@@ -262,7 +263,7 @@ impl Scheduler {
         self.bytes_until_snapshot = self.bytes_until_snapshot.saturating_sub(commit_bytes);
         (self.bytes_until_snapshot == 0).then(|| {
             let state = codec::encode(&self.core.state);
-            self.bytes_until_snapshot = SNAPSHOT_AFTER_BYTES.max(state.len());
+            self.bytes_until_snapshot = SNAPSHOT_AFTER_BYTES.max(state.len() / SNAPSHOT_FRACTION);
             state
         })
     }

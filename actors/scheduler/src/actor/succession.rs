@@ -28,7 +28,7 @@ use muster_schemas::{
 use serde::de::IgnoredAny;
 use tracing::{info, warn};
 
-use super::{COMMIT_OVERHEAD_BYTES, SNAPSHOT_AFTER_BYTES};
+use super::{COMMIT_OVERHEAD_BYTES, SNAPSHOT_AFTER_BYTES, SNAPSHOT_FRACTION};
 use crate::{snapshot::Snapshots, state::State};
 
 pub const LEASE: Duration = Duration::from_millis(500);
@@ -160,7 +160,7 @@ async fn stand_by(bus: &Bus, place: usize, journal: &Journal, snapshots: &Snapsh
             }
             return Ok(followed);
         }
-        if followed.replayed_bytes > SNAPSHOT_AFTER_BYTES.max(snapshot_bytes) {
+        if followed.replayed_bytes > SNAPSHOT_AFTER_BYTES.max(snapshot_bytes / SNAPSHOT_FRACTION) {
             let state = codec::encode(&followed.state);
             (followed.replayed_bytes, snapshot_bytes) = (0, state.len());
             match snapshots.write(followed.applied, &state) {

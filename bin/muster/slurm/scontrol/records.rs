@@ -216,7 +216,11 @@ pub fn node(node: &NodeView, partitions: &[PartitionConfig], with_details: bool,
         format!("AvailableFeatures={features}"),
         format!("ActiveFeatures={features}"),
         format!("Gres={}", or_null(&gres::configured(config))),
-        format!("NodeAddr={} NodeHostName={} Version={SLURM_VERSION}", config.shown_address(&machine.host), machine.host),
+        format!(
+            "NodeAddr={} NodeHostName={} Version={SLURM_VERSION}",
+            config.shown_address(&machine.host),
+            machine.host
+        ),
         format!("OS={} ", machine.system),
         format!(
             "RealMemory={memory_mb} AllocMem={} FreeMem={free_memory} Sockets={} Boards=1",
