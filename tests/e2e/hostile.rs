@@ -145,7 +145,8 @@ async fn damaged_requests_and_reports_stop_no_daemon() {
             let is_answered = client.request(ping.clone(), Bytes::new()).await.is_ok();
             assert!(
                 is_answered && pids.iter().all(|pid| crate::harness::is_alive(*pid)),
-                "after {sent}:\n{}",
+                "after {sent}, answered: {is_answered}\n{}\n{}",
+                cluster.read("cluster/log/supervisor.log"),
                 recent.join("\n")
             );
             recent.clear();

@@ -190,15 +190,18 @@ fn controllers_that_lose_their_disks_are_filled_again() {
             "for i in $(seq {count}); do {{ echo '#!/bin/sh'; echo \"echo $i; exit\"; head -c 3M /dev/zero | tr '\\0' '#'; }} | sbatch -QH; done"
         )
     };
-    head.ok(&format!("srun true; {}", held(13)));
+    head.ok(&format!("srun true; {}", held(20)));
     // By now the journal is trimmed or soon will be, so only another's snapshot has the start.
-    head.await_output("test $(du -sm head/state/replica/jetstream/A* | cut -f1) -lt 38 && echo trimmed", "trimmed");
+    head.await_output(
+        "test $(du -sm head/state/replica/jetstream/*/streams/journal | cut -f1) -lt 50 && echo trimmed",
+        "trimmed",
+    );
     standby.ok("muster down standby1; rm -r standby1/state/{replica,snapshots}; muster up standby1");
     standby.await_output("ls standby1/state/snapshots | grep -c 'snapshot$' | tr 2 1", "1");
 
     head.ok("muster backup saved; tar -cf kept -C head etc state/{keys,authority,endpoint,roster,replicated}");
     head.ok("muster down head; rm -r head/*; tar -xpf kept -C head; chmod 700 head/state");
     assert_eq!(standby.ok("srun echo meanwhile"), "meanwhile");
-    head.ok("muster restore saved; muster up head; scontrol release 14");
-    head.await_output("cat slurm-14.out; sacct -nPX -j 1,14,15 -o State | xargs", "13\nCOMPLETED COMPLETED COMPLETED");
+    head.ok("muster restore saved; muster up head; scontrol release 21");
+    head.await_output("cat slurm-21.out; sacct -nPX -j 1,21,22 -o State | xargs", "20\nCOMPLETED COMPLETED COMPLETED");
 }

@@ -96,7 +96,7 @@ impl Network {
             self.host(name).ok(&format!("{prelude} {join} {name} {listen}"));
         }
         for (name, _) in self.hosts.iter().filter(|(name, _)| name.starts_with("standby")) {
-            wait_until("the journal to be replicated", || !self.host(name).pids("scheduler").is_empty());
+            self.host(name).await_output("ls $HOST/state/snapshots | grep -q 'snapshot$' && echo ready", "ready");
         }
     }
 

@@ -178,7 +178,7 @@ impl Relay {
             Uplink::Vouched(voucher) => match voucher.lend(uid).await {
                 Ok(credential) => Ok(ToClient::Credential(credential)),
                 Err(Unvouched::Refused(refusal)) => Ok(ToClient::Denied(refusal.to_string())),
-                Err(Unvouched::Unanswered) => Ok(ToClient::Denied("the cluster's scheduler did not answer".into())),
+                Err(Unvouched::Unanswered) => Ok(ToClient::Unheard(u64::MAX)),
             },
         }
     }

@@ -46,10 +46,11 @@ impl Link {
         let not_running = |cause| CallError::NotRunning { dir: dir.clone(), cause };
         let gateway = files::connect(&dir.run(), ClusterDir::GATEWAY_SOCKET).and_then(Frames::new);
         let mut link = Self { relay: gateway.map_err(not_running)?, direct: None };
-        if transport == Transport::Direct {
-            link.go_direct(dir)?;
+        match (transport == Transport::Direct).then(|| link.go_direct(dir)) {
+            // A joined host has no credential to give during an outage, which the gateway's own link rides out.
+            None | Some(Ok(()) | Err(CallError::NoAnswer(_))) => Ok(link),
+            Some(Err(problem)) => Err(problem),
         }
-        Ok(link)
     }
 
     fn go_direct(&mut self, dir: &ClusterDir) -> Result<(), CallError> {
