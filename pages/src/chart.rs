@@ -9,7 +9,7 @@ use crate::{
     html::Text,
 };
 
-const COLOURS: [&str; 8] = ["#2f74d9", "#e08a00", "#1d9e6c", "#a259d9", "#d95f8c", "#12a3b8", "#8f7a2e", "#7a8699"];
+const COLOURS: [&str; 8] = ["#2f74d9", "#e08a00", "#a259d9", "#1d9e6c", "#d95f8c", "#12a3b8", "#8f7a2e", "#7a8699"];
 const LEFT: f64 = 66.0;
 const RIGHT: f64 = 26.0;
 const TOP: f64 = 10.0;

@@ -107,7 +107,7 @@ impl Dashboard<'_> {
             };
             let (held, all) = (node.allocated.cpus, node.config.resources.cpus);
             let reason = node.status.drain.as_ref().map(|drain| format!(": {}", drain.reason));
-            let remark = text(format!("{}{}", condition.name(), reason.unwrap_or(format!(", {held}/{all} CPUs"))));
+            let remark = text(format!("{}{}", condition.name(), reason.unwrap_or(format!(", {held}/{all}"))));
             let inside = if is_many { String::new() } else { format!("<b>{name}</b><span>{remark}</span>") };
             format!(
                 "<div class=\"{tone}\" style=\"--part:{}%\" title=\"{name}, {remark}\">{inside}</div>",

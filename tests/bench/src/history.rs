@@ -180,8 +180,8 @@ fn history(rig: &mut Rig) -> Result<Figures> {
     let rows = |is_meant: fn(&Job) -> bool| 3 * jobs(rig).filter(|job| job.is_in_june() && is_meant(job)).count();
     let month = |runs, whom: &str, rows: usize| {
         let words = ["sacct", "-nP", whom, "-S", "2025-06-01", "-E", "2025-07-01"];
-        // Slurm leaves out a job that only touches an end of the window.
-        rig.median_ms(runs, &words, |listed| Ok(listed.lines().count().abs_diff(rows) <= 6))
+        // Slurm leaves out the steps that begin after the window.
+        rig.median_ms(runs, &words, |listed| Ok(listed.lines().count().abs_diff(rows) <= rows / 100))
     };
     let mut times = Vec::new();
     for id in (1..=41).map(|place| (place * rig.size(JOBS) / 42).to_string()) {
@@ -231,7 +231,9 @@ fn scrape(rig: &mut Rig) -> Result<Figures> {
     let count = rig.size(100_000);
     let array = rig.shell(&format!("sbatch --parsable -J $NAME -H -a 1-{count} --wrap true"))?.1.trim().to_owned();
     // A change to one task gives it a record.
-    rig.shell(&format!("seq -f {array}_%.0f {count} | xargs -n 5000 | tr ' ' , | xargs -n1 scontrol uhold"))?;
+    rig.shell(&format!(
+        "seq -f {array}_%.0f {count} | xargs -n 5000 | tr ' ' , | xargs -I@ scontrol update JobId=@ Nice=1"
+    ))?;
     ensure!(rig.queued("PD")? + 1 >= count, "the tasks are still folded");
     let status: serde_json::Value = serde_json::from_str(&rig.shell("muster status --json")?.1)?;
     let page = |name: &str, expected: String| {
