@@ -226,15 +226,10 @@ fn analytics(rig: &mut Rig) -> Result<Figures> {
     ])
 }
 
-/// The slowest page with 100,000 jobs in the queue, each a record of its own.
+/// The pages that count jobs, with 100,000 jobs in the queue, each a record of its own.
 fn scrape(rig: &mut Rig) -> Result<Figures> {
     let count = rig.size(100_000);
-    let array = rig.shell(&format!("sbatch --parsable -J $NAME -H -a 1-{count} --wrap true"))?.1.trim().to_owned();
-    // A change to one task gives it a record.
-    rig.shell(&format!(
-        "seq -f {array}_%.0f {count} | xargs -n 5000 | tr ' ' , | xargs -I@ scontrol update JobId=@ Nice=1"
-    ))?;
-    ensure!(rig.queued("PD")? + 1 >= count, "the tasks are still folded");
+    rig.shell(&crate::rig::repeat(count, 4, "sbatch -Q -J $NAME -H --wrap true"))?;
     let status: serde_json::Value = serde_json::from_str(&rig.shell("muster status --json")?.1)?;
     let page = |name: &str, expected: String| {
         let url = format!("{}/metrics/{name}", status["http"].as_str().unwrap_or_default());
