@@ -86,11 +86,12 @@ fn takeover(rig: &mut Rig) -> Result<Figures> {
             on(0, &format!("$(muster invite c{host} --as standby) c{host} --listen 127.0.0.1:77{host}0"))?;
         }
         let leader = || {
-            let last_line = |dir: &ClusterDir| {
+            // One that lost the race to take over is following again.
+            let leads = |dir: &ClusterDir| {
                 let log = std::fs::read_to_string(dir.log(&Role::Scheduler)).unwrap_or_default();
-                log.lines().rfind(|line| line.contains(" begins after commit ")).map(String::from)
+                log.rfind(" begins after commit ") > log.rfind(" following the journal ")
             };
-            (0..3).max_by_key(|host| last_line(&dirs[*host])).unwrap_or(0)
+            dirs.iter().position(leads).unwrap_or(0)
         };
         let mut figures = Vec::new();
         let whole = [Role::Supervisor, Role::Scheduler, Role::Nats, Role::Gateway];
