@@ -1,12 +1,19 @@
 //! A process's connection to NATS.
 
 use std::{
-    sync::Arc,
+    future::{Ready, ready},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use async_nats::{AuthError, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerError, Subscriber};
+use async_nats::{
+    AuthError, ConnectError, ConnectErrorKind, ConnectOptions, Event, ReconnectToServer, Server, ServerError,
+    ServerInfo, Subscriber,
+};
 use bytes::Bytes;
 use futures::Stream;
 use muster_schemas::{codec, subjects::Subjects};
@@ -18,7 +25,7 @@ use tracing::{error, info, warn};
 use crate::{certificates, identity::Credential, inlet::Inlet, service::Claim};
 
 /// Across a network, three of these without an answer move a client to another server.
-const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_INTERVAL: Duration = Duration::from_millis(750);
 const REFUSED: &str = "the cluster refuses this host's credential: if it was revoked, it needs a new invitation";
 
 /// A message that is ready to go, and may be held back until a commit.
@@ -43,6 +50,17 @@ pub struct Bus {
     connections: watch::Receiver<()>,
 }
 
+/// The server that was lost may be silent, and trying it again would cost a timeout. Later attempts go by the list.
+fn another_server_first() -> impl Fn(Vec<Server>, ServerInfo) -> Ready<Option<ReconnectToServer>> {
+    let last_lost = AtomicU64::new(0);
+    move |servers, lost| {
+        let is_first_attempt = last_lost.swap(lost.client_id, Ordering::Relaxed) != lost.client_id;
+        let is_another = |server: &Server| (server.addr.host(), server.addr.port()) != (&lost.host, lost.port);
+        let another = servers.into_iter().find(|server| is_first_attempt && is_another(server));
+        ready(another.map(|server| ReconnectToServer { addr: server.addr, delay: None }))
+    }
+}
+
 impl Credential {
     pub fn options(&self) -> Result<ConnectOptions> {
         self.options_if(|| true)
@@ -55,12 +73,13 @@ impl Credential {
             true => key.sign(&nonce).map_err(AuthError::new),
             false => Err(AuthError::new("another user's process has taken the cluster's port")),
         };
-        let options = ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| std::future::ready(sign(nonce)))
+        let options = ConnectOptions::with_jwt(self.jwt.clone(), move |nonce| ready(sign(nonce)))
             .name(&self.name)
             .retain_servers_order();
         let options = if self.is_pinned { options.ignore_discovered_servers() } else { options };
         let Some(authority) = self.authority.clone() else { return Ok(options) };
         let options = options.tls_first().add_root_certificates(authority).tls_server_name(certificates::SERVER_NAME);
+        let options = options.reconnect_to_server_callback(another_server_first());
         Ok(options.ping_interval(PING_INTERVAL).connection_timeout(Duration::from_secs(2)))
     }
 
@@ -123,7 +142,7 @@ impl Bus {
                     Event::ClientError(_) => {}
                     other => warn!("NATS: {other}"),
                 }
-                std::future::ready(())
+                ready(())
             });
         let client = credential.connect(options).await?;
         let server = client.server_info();

@@ -152,7 +152,7 @@ impl Authority {
         }
         if seat.has_peers() {
             let peers = seat.controllers().into_iter().map(|peer| format!("nats-route://{}", peer.for_peers()));
-            config["server_name"] = format!("controller{}", seat.place().unwrap_or_default()).into();
+            config["server_name"] = server_name(seat.place().unwrap_or_default()).into();
             config["cluster"] = json!({
                 "name": "muster",
                 "listen": address.for_peers().to_string(),
@@ -217,10 +217,14 @@ impl Authority {
         self.mint(role.to_string(), claims, None)
     }
 
-    /// For asking this host's own server about its health.
+    pub(crate) fn account_key(&self) -> String {
+        self.account.public_key()
+    }
+
+    /// For asking this host's own server about its health, and calling an election.
     pub(crate) fn for_monitor(&self) -> Result<Credential> {
-        let (key, claims) =
-            (KeyPair::new_user(), permissions(&["$SYS.REQ.SERVER.*.HEALTHZ".into()], &["_INBOX.>".into()]));
+        let said = ["$SYS.REQ.SERVER.*.HEALTHZ", "$SYS.REQ.SERVER.*.RAFTZ", "$NRG.V.*"].map(String::from);
+        let (key, claims) = (KeyPair::new_user(), permissions(&said, &["_INBOX.>".into()]));
         let jwt = jwt(&self.system, &key.public_key(), "user", "monitor", claims, None)?;
         Ok(Credential {
             servers: vec![self.address()?],
@@ -265,6 +269,11 @@ impl Authority {
         let jwt = jwt(&self.account, &key.public_key(), "user", &name, claims, expires)?;
         Ok(self.seat.credential(name, jwt, key.seed()?))
     }
+}
+
+/// Of the server of the controller in this place.
+pub fn server_name(place: usize) -> String {
+    format!("controller{place}")
 }
 
 /// Whether this is the public key of a NATS user.

@@ -6,6 +6,7 @@ pub mod certificates;
 pub mod client;
 mod connection;
 pub mod direct;
+mod elections;
 pub mod frames;
 pub mod gateway;
 pub mod identity;

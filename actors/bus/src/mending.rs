@@ -18,7 +18,9 @@ const PERIOD: Duration = Duration::from_secs(1);
 const LASTING: [&str; 2] = ["write error", "jetstream not enabled"];
 
 pub(crate) async fn watch(dir: ClusterDir) -> Result<()> {
-    let bus = Bus::connect(&Authority::load(&dir)?.for_monitor()?).await?;
+    let authority = Authority::load(&dir)?;
+    let bus = Bus::connect(&authority.for_monitor()?).await?;
+    tokio::spawn(crate::elections::hasten(bus.clone(), authority.account_key()));
     let mut pause = PERIOD;
     loop {
         tokio::time::sleep(pause).await;

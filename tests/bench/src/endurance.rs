@@ -73,7 +73,8 @@ fn recovery(rig: &mut Rig) -> Result<Figures> {
     Ok(figures)
 }
 
-/// Three controllers on loopback. The longest wait for an `sbatch`, once the scheduler's host has lost these processes.
+/// Three controllers and a login host on loopback. The longest wait for an `sbatch`, once the scheduler has died with its
+/// supervisor; once all of a controller's processes have; and once they have all stopped, which closes no connection.
 fn takeover(rig: &mut Rig) -> Result<Figures> {
     let on = |host: usize, script: &str| {
         rig.shell(&format!("export SLURM_CONF=$PWD/c{host}/etc/slurm.conf; {script}"))
@@ -85,6 +86,7 @@ fn takeover(rig: &mut Rig) -> Result<Figures> {
         for host in 1..3 {
             on(0, &format!("$(muster invite c{host} --as standby) c{host} --listen 127.0.0.1:77{host}0"))?;
         }
+        on(0, "$(muster invite login --as login) c3")?;
         let leader = || {
             // One that lost the race to take over is following again.
             let leads = |dir: &ClusterDir| {
@@ -95,14 +97,23 @@ fn takeover(rig: &mut Rig) -> Result<Figures> {
         };
         let mut figures = Vec::new();
         let whole = [Role::Supervisor, Role::Scheduler, Role::Nats, Role::Gateway];
-        for (name, roles) in [("scheduler", &whole[..2]), ("host", &whole[..])] {
+        for (name, roles) in [("scheduler", &whole[..2]), ("host", &whole[..]), ("silent", &whole[..])] {
             let mut worst = 0f64;
-            for _ in 0..rig.size(6) {
+            for round in 0..rig.size(9) {
                 rig.wait("standbys", || Ok(dirs.iter().all(|dir| roles::holder(dir, &Role::Scheduler).is_some())))?;
                 std::thread::sleep(Duration::from_secs(3));
-                let lost = leader();
-                kill(&dirs[lost], roles);
-                let seconds = on((lost + 1) % 3, "sbatch -H --wrap true")?.0;
+                // Each in turn, since any may lead the journal or serve the login host.
+                let lost = if name == "scheduler" { leader() } else { round % 3 };
+                let signal = |signal| {
+                    roles
+                        .iter()
+                        .filter_map(|role| Running::find(&dirs[lost], role))
+                        .for_each(|found| found.signal(signal))
+                };
+                signal(if name == "silent" { Signal::SIGSTOP } else { Signal::SIGKILL });
+                let waited = on(3, "sbatch -H --wrap true");
+                signal(Signal::SIGCONT);
+                let seconds = waited?.0;
                 eprintln!("{name}: {seconds:.2} s");
                 worst = worst.max(seconds);
                 on(lost, "muster up")?;
@@ -112,7 +123,7 @@ fn takeover(rig: &mut Rig) -> Result<Figures> {
         Ok(figures)
     };
     let figures = measure();
-    (0..3).for_each(|host| _ = on(host, "muster down --cancel"));
+    (0..4).for_each(|host| _ = on(host, "muster down --cancel"));
     figures
 }
 

@@ -168,7 +168,8 @@ impl Client {
         for (tag, (_, pending)) in self.pending.iter_mut().filter(|(_, (_, pending))| pending.repeat_at <= now) {
             link.send(&FromClient::Request(*tag, pending.envelope.clone()));
             pending.repeat_at = now + pending.repeat_after;
-            pending.repeat_after = SLOWEST_REPEAT.min(pending.repeat_after * 2);
+            // It grows slowly, so that a command which has waited for a takeover does not wait much longer.
+            pending.repeat_after = SLOWEST_REPEAT.min(pending.repeat_after + pending.repeat_after / 12);
         }
         self.pending.values().map(|(_, pending)| pending.repeat_at).min()
     }
