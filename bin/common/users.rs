@@ -38,3 +38,15 @@ pub fn find_groups(list: &str) -> Result<Vec<u32>> {
     };
     items(list).map(|name| find(&name)).collect()
 }
+
+/// The scheduler would run the job in the user's own group instead.
+pub fn check_member(uid: Uid, gid: u32) -> Result<()> {
+    let Some(user) = User::from_uid(uid.0.into())? else { return Ok(()) };
+    let groups = unistd::getgrouplist(&std::ffi::CString::new(user.name.as_str())?, user.gid)?;
+    anyhow::ensure!(
+        groups.contains(&gid.into()),
+        "Invalid --gid specification: {} is not in the group {gid}",
+        user.name
+    );
+    Ok(())
+}

@@ -24,7 +24,10 @@ use nix::sys::{
 };
 
 use tracing::Level;
-use tracing_subscriber::{filter::Targets, prelude::*};
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    prelude::*,
+};
 
 /// One of a Muster cluster's daemons. `muster up` starts them.
 #[derive(Parser)]
@@ -51,6 +54,8 @@ fn main() -> ExitCode {
         return ExitCode::from(u8::from(joined.inspect_err(|problem| eprintln!("{problem:#}")).is_err()));
     };
     let filter = Targets::new().with_default(Level::INFO).with_target("async_nats", Level::WARN);
+    // It logs each failure that it also returns, and would hide the cause from `muster up`.
+    let filter = filter.with_target("async_nats::connector", LevelFilter::OFF);
     // Reporting that a log's disk is full would panic.
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
     log.with_target(false).finish().with(filter).init();

@@ -39,6 +39,8 @@ async def scheduler() -> AsyncIterator[Callable[[str, dict[str, Any]], Awaitable
     bus = await nats.connect(
         [f"nats://{f'[{host}]' if ':' in host else host}:{port}" for host, port in servers],
         tls=credential["authority"] and ssl.create_default_context(cafile=credential["authority"]),
+        tls_hostname="muster",
+        tls_handshake_first=bool(credential["authority"]),
         user_jwt_cb=lambda: credential["jwt"].encode(),
         signature_cb=lambda nonce: b64encode(key.sign(nonce.encode())),
         inbox_prefix=f"muster.{site}.inbox.{uid}",

@@ -156,6 +156,18 @@ impl Hosts {
         self.joined.get_key_value(self.names.get(&guest)?)
     }
 
+    /// What people call the controller in this place.
+    pub fn controller(&self, place: usize) -> String {
+        let Some(address) = place.checked_sub(1).and_then(|place| self.standbys.get(place)) else {
+            return "the head".into();
+        };
+        let joined = self.joined.iter().find(|(_, host)| host.facts.address.as_ref() == Some(address));
+        joined.map_or_else(
+            || format!("the revoked controller at {address}"),
+            |(name, _)| format!("the controller {name}"),
+        )
+    }
+
     fn take_guest(&mut self) -> Uid {
         self.guests += 1;
         Uid(Uid::FIRST_GUEST + self.guests - 1)

@@ -39,6 +39,8 @@ fn hosts_join_with_one_line_and_run_a_job_together() {
     assert_eq!(login.ok("srun printenv SLURM_LAUNCH_NODE_IPADDR"), network.address("login"));
     assert_eq!(network.host("n1").ok("ls n1/state | xargs; ls head"), "endpoint joining roster");
 
+    login.fails("sbatch --gid=daemon --wrap id", "nobody is not in the group 1");
+
     // Every host comes back by itself, and the address is remembered.
     network.host("n2").ok("muster down n2; muster up n2");
     head.ok("muster down head; muster up head");
@@ -54,10 +56,10 @@ fn invitations_are_spent_expire_and_are_withdrawn_and_a_revoked_host_is_cut_off(
     let (head, host) = (network.host("head"), network.host("n1"));
     head.fails("muster up head --listen 10.77.0.9", "must be an address of this host");
     head.ok("muster up head --listen 10.77.0.1");
-    head.user(NOBODY).fails("muster invite", "permission denied");
+    head.user(NOBODY).fails("muster invite", "permission denied: this is for the user who runs the cluster");
     let withdrawn = head.ok("muster invite; muster revoke --invitations");
     host.fails(&format!("{withdrawn} n1"), "withdrawn");
-    host.fails(&format!("{} n1", head.ok("muster invite --expires 0:01; sleep 1")), "expired");
+    host.fails(&format!("{} n1", head.ok("muster invite --expires 1s; sleep 1")), "expired");
     let join = head.ok("muster invite 'n[1-2]'");
     host.fails(&format!("{} n1", &join[..join.len() - 20]), "cut short");
     host.fails(&format!("{join} n1 --name other"), "not for a host called other");
@@ -72,6 +74,8 @@ fn invitations_are_spent_expire_and_are_withdrawn_and_a_revoked_host_is_cut_off(
     head.ok("muster revoke n1");
     head.await_output("sacct -nPX -o State; sinfo -hn n1 -o %E", "NODE_FAIL\nRevoked");
     host.await_output("grep -l revoked n1/log/node-n1.log", "n1/log/node-n1.log");
+    head.ok("muster invite n1");
+    host.await_output("muster status | grep -o 'needs a new invitation'", "needs a new invitation");
     host.fails("muster down n1 --cancel; muster up n1", "needs a new invitation");
     host.ok(&format!("muster down n1 --cancel; {} n1", head.ok("muster invite n1")));
     assert_eq!(head.ok("srun -w n1 hostname"), "n1");
@@ -172,11 +176,33 @@ fn a_standby_takes_over_and_the_deposed_scheduler_gives_way() {
     network.unplug("head");
     head.signal("", Signal::SIGKILL);
     assert_eq!(login.ok("srun echo still"), "still");
+    login.await_output("muster status | grep 'standing by'", "  the head is not standing by");
     network.home.write("go", "");
     login.await_output("squeue -h | wc -l", "0");
     network.plug("head");
     head.ok("muster up head");
     assert_eq!(login.ok("sacct -nPX -o JobID,ExitCode | xargs; cat runs"), "1|3:0 2|0:0 3|0:0\n1\n2");
+    login.await_output("muster status >/dev/null && echo healthy", "healthy");
+}
+
+#[test]
+fn the_loss_of_the_server_that_leads_the_journal_calls_an_election() {
+    needs_namespaces!();
+    let network = Network::start(&["head", "standby1", "standby2"], "");
+    let calls =
+        || network.hosts().filter(|host| host.run("grep -q 'calling an election' $HOST/log/gateway.log").code == 0);
+    // One of them leads.
+    for (place, lost) in network.hosts().enumerate() {
+        let other = network.hosts().nth((place + 1) % 3).unwrap();
+        other.await_output("muster status | grep -c 'standing by\\|not answer'", "0");
+        network.unplug(lost.name);
+        other.ok("sbatch -H --wrap true");
+        network.plug(lost.name);
+        if calls().any(|host| host.name != lost.name) {
+            return assert_eq!(other.ok("squeue -h | wc -l"), (place + 1).to_string());
+        }
+    }
+    panic!("nobody called an election");
 }
 
 #[test]

@@ -100,6 +100,12 @@ impl Journal {
         patiently("read the journal", async || self.stream.get_info().await).await.state.last_sequence
     }
 
+    /// The names of those from which the journal's leader has not heard for so long.
+    pub async fn silent_servers(&self, span: Duration) -> Result<Vec<String>> {
+        let replicas = self.stream.get_info().await?.cluster.into_iter().flat_map(|cluster| cluster.replicas);
+        Ok(replicas.filter(|replica| replica.offline || replica.active > span).map(|replica| replica.name).collect())
+    }
+
     /// A replay can begin after this commit, and no earlier.
     pub async fn trimmed_up_to(&self) -> u64 {
         patiently("read the journal", async || self.stream.get_info().await)

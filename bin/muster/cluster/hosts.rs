@@ -7,13 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use muster::{locate, say};
-use muster_bus::{joining::Ticket, seat::Seat};
+use muster_bus::{client::CallError, joining::Ticket, seat::Seat};
 use muster_host::{machine, roles};
 use muster_schemas::{
-    api::hosts::{Invite, ListHosts, Revoke},
+    api::{
+        Refusal,
+        hosts::{Invite, ListHosts, Revoke},
+    },
     directory::ClusterDir,
     hosts::{Address, Duty},
     ids::Name,
@@ -29,8 +32,8 @@ pub struct Inviting {
     /// What they are: compute, login, standby, or several with commas
     #[arg(long = "as", value_name = "DUTY", value_delimiter = ',', default_value = "compute", value_parser = duty)]
     duties: Vec<Duty>,
-    /// How long it can be used: minutes, or [days-]hours:minutes:seconds
-    #[arg(long, value_name = "TIME", default_value = "1:00:00", value_parser = duration::parse_seconds)]
+    /// How long it can be used: 30m, 2h or 7d; or as Slurm writes a time limit
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = seconds)]
     expires: u64,
 }
 
@@ -52,16 +55,31 @@ fn duty(text: &str) -> Result<Duty, &'static str> {
     found.ok_or("it can be compute, login or standby")
 }
 
+fn seconds(text: &str) -> Result<u64, &'static str> {
+    let in_unit = |(unit, seconds)| Some(u64::from(text.strip_suffix(unit)?.parse::<u32>().ok()?) * seconds);
+    let counted = [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400)].into_iter().find_map(in_unit);
+    counted.or_else(|| duration::parse_seconds(text).ok()).ok_or("write it like 30m, 2h, 7d or 1:30:00")
+}
+
+fn for_controllers<T>(answer: Result<T, CallError>) -> Result<T> {
+    match answer {
+        Err(denial @ CallError::Refused(Refusal::Denied)) => {
+            bail!("{denial}: this is for the user who runs the cluster, on a controller")
+        }
+        other => Ok(other?),
+    }
+}
+
 pub fn invite(Inviting { names, duties, expires }: Inviting) -> Result<()> {
     let names: Vec<Name> = names.map(|list| hostlist::expand(&list)).transpose()?.unwrap_or_default();
     ensure!(expires > 0, "--expires must be at least a second");
     let listen = if duties.contains(&Duty::Standby) { " --listen ADDRESS" } else { "" };
     let life_seconds = expires.try_into().unwrap_or(u32::MAX);
     let call = Invite { token: crate::slurm::submit::new_token()?, names, duties, life_seconds };
-    let invited = locate::connect()?.call(&call)?;
+    let invited = for_controllers(locate::connect()?.call(&call))?;
     let until = timestamp::format(invited.expires, &jiff::tz::TimeZone::system());
     say!(
-        "muster: run this{} on the new host before {until}, and keep it secret:",
+        "muster: run this{} on each new host before {until}, and keep it secret:",
         if listen.is_empty() { String::new() } else { format!(", with{listen} added,") }
     );
     Ok(writeln!(std::io::stdout(), "muster join {}", invited.text)?)
@@ -74,7 +92,10 @@ pub fn join(dir: &ClusterDir, Joining { mut invitation, name, listen, .. }: Join
     let ticket = Ticket::parse(&invitation)?;
     ensure!(ticket.is_for_standby || listen.is_none(), "--listen is only for a host that was invited as a standby");
     ensure!(!ticket.is_for_standby || listen.is_some(), "a standby needs --listen with its own address");
-    listen.iter().try_for_each(up::check_can_listen)?;
+    if let Some(address) = &listen {
+        up::check_can_listen(address)?;
+        muster_host::nats::find()?;
+    }
     let is_head = Seat::load(dir).map_or(dir.config().exists(), |seat| seat.is_head());
     ensure!(!is_head, "{dir} holds a cluster of its own: name another directory");
     let dir = &up::make_directories(dir)?;
@@ -96,7 +117,7 @@ pub fn join(dir: &ClusterDir, Joining { mut invitation, name, listen, .. }: Join
 
 pub fn revoke(names: Option<String>, invitations: bool) -> Result<()> {
     let (hosts, mut client) = (names.map(|list| hostlist::expand(&list)).transpose()?, locate::connect()?);
-    let (hosts, joined) = (hosts.unwrap_or_default(), client.call(&ListHosts {})?);
+    let (hosts, joined) = (hosts.unwrap_or_default(), for_controllers(client.call(&ListHosts {}))?);
     for name in &hosts {
         let (_, host) = joined
             .iter()
@@ -106,7 +127,7 @@ pub fn revoke(names: Option<String>, invitations: bool) -> Result<()> {
             say!("muster: warning: {name} has the cluster's keys, which this does not take back");
         }
     }
-    let keys = client.call(&Revoke { hosts, invitations })?;
+    let keys = for_controllers(client.call(&Revoke { hosts, invitations }))?;
     // The gateway tells the server right after it has written the roster.
     let (dir, deadline) = (locate::cluster(), Instant::now() + Duration::from_secs(30));
     let is_known = |seat: Seat| {
@@ -123,7 +144,7 @@ pub fn revoke(names: Option<String>, invitations: bool) -> Result<()> {
 }
 
 pub fn list() -> Result<()> {
-    let (hosts, zone) = (locate::connect()?.call(&ListHosts {})?, jiff::tz::TimeZone::system());
+    let (hosts, zone) = (for_controllers(locate::connect()?.call(&ListHosts {}))?, jiff::tz::TimeZone::system());
     let mut out = std::io::stdout().lock();
     writeln!(out, "{:<20} {:<22} {:<20} ADDRESS", "HOST", "DUTIES", "JOINED")?;
     for (name, host) in hosts {

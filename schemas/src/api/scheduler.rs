@@ -56,6 +56,9 @@ pub struct Pong {
     /// Who runs the cluster, and so administers it.
     pub administrator: Uid,
     pub next_job: JobId,
+    /// The controllers that could not take over, or whose copy of the journal is not kept up.
+    #[serde(default)]
+    pub absent: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

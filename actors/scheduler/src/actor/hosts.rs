@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use actix::prelude::*;
 use muster_bus::{
     Outgoing, Request,
-    identity::{self, Authority},
+    identity::{self, Authority, server_name},
     seat::Seat,
 };
 use muster_schemas::{
@@ -12,9 +13,11 @@ use muster_schemas::{
     hosts::{Address, CONTROLLERS, Duty, Roster},
     ids::Uid,
 };
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{Scheduler, succession};
+
+pub const ABSENT_AFTER: Duration = Duration::from_secs(4);
 
 fn failed(problem: anyhow::Error) -> Refusal {
     Refusal::Failed(format!("{problem:#}"))
@@ -35,6 +38,25 @@ impl Scheduler {
             GetRoster::VERB => request.answer(|uid, call| self.roster(uid, &call)),
             _ => return Err(request.into()),
         })
+    }
+
+    /// Nothing else would show that the cluster has no controller to spare.
+    pub(super) fn call_the_roll(&mut self, context: &mut Context<Self>) {
+        let journal = self.journal.clone();
+        let asked = async move { journal.silent_servers(ABSENT_AFTER).await }.into_actor(self);
+        context.spawn(asked.map(|servers, scheduler, _| {
+            let Ok(servers) = servers else { return };
+            let follows = |place: usize| {
+                let heard = scheduler.trimming.standbys[place].filter(|(_, heard)| heard.elapsed() < ABSENT_AFTER);
+                heard.is_some() || scheduler.seat.place() == Some(place)
+            };
+            let absent = (0..CONTROLLERS).filter(|place| !follows(*place) || servers.contains(&server_name(*place)));
+            let absent: Vec<String> = absent.map(|place| scheduler.core.state.hosts.controller(place)).collect();
+            for name in absent.iter().filter(|name| !scheduler.absent.contains(name)) {
+                warn!("{name} is not standing by");
+            }
+            scheduler.absent = absent;
+        }));
     }
 
     fn invite(&mut self, uid: Uid, call: Invite) -> Result<Invited, Refusal> {

@@ -53,6 +53,8 @@ struct Scheduler {
     lease: Option<Instant>,
     /// When each controller last said that it is ready to replicate the journal.
     ready: [Option<Instant>; CONTROLLERS],
+    /// The names of the controllers that are not doing their part.
+    absent: Vec<String>,
     /// When the commit that is under way began.
     committing: Option<Instant>,
     /// Of the last commit.
@@ -130,6 +132,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             seat,
             authority,
             ready: Default::default(),
+            absent: Vec::new(),
             committing: None,
             sequence,
             busy: false,
@@ -149,6 +152,7 @@ impl Actor for Scheduler {
 
     fn started(&mut self, context: &mut Context<Self>) {
         if self.lease.is_some() {
+            context.run_interval(hosts::ABSENT_AFTER / 2, Self::call_the_roll);
             context.run_interval(LEASE / 4, |scheduler, context| {
                 if scheduler.has_lease_run_out() {
                     scheduler.flush_soon(context);

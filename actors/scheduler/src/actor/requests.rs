@@ -40,7 +40,7 @@ impl Scheduler {
         }
         core.refresh_standing();
         Some(match request.verb() {
-            Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host))),
+            Ping::VERB => request.answer(|_, _: Ping| Ok(core.pong(&self.host, &self.absent))),
             Submit::VERB if let Some(refusal) = super::room::lack(core, &self.journal_dir, &request) => {
                 // It does not wait for a commit, which a full disk may be holding up.
                 self.bus.send(request.responder.refuse(refusal));

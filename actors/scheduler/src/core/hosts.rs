@@ -30,6 +30,12 @@ fn check_name(name: &str) -> Result<(), Refusal> {
 }
 
 impl Core {
+    /// Its host can go on reporting for a moment, until the servers have cut it off.
+    pub(super) fn is_revoked(&self, node: &Name) -> bool {
+        let drain = self.state.node_status.get(node).and_then(|status| status.drain.as_ref());
+        drain.is_some_and(|drain| drain.reason == REVOKED && *drain.user == *super::nodes::ITSELF)
+    }
+
     fn check_free(&self, name: &Name) -> Result<(), Refusal> {
         check_name(name)?;
         let node = self.state.index.node_numbers.get(name).map(|number| &self.state.config.nodes[*number]);
@@ -106,8 +112,7 @@ impl Core {
             _ => {}
         }
         self.record(Change::Hosts(HostChange::Joined { name: name.clone(), invitation: guest, facts }));
-        let drain = self.state.node_status.get(&name).and_then(|status| status.drain.as_ref());
-        if drain.is_some_and(|drain| drain.reason == REVOKED) {
+        if self.is_revoked(&name) {
             self.record(Change::NodeDrained { node: name.clone(), drain: None });
         }
         Ok(self.state.hosts.joined[&name].clone())

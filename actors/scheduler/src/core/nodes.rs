@@ -17,10 +17,13 @@ use tracing::{info_span, warn};
 
 use super::Core;
 
+/// As whom the scheduler takes nodes out of service.
+pub(super) const ITSELF: &str = "slurm";
+
 impl Core {
     pub fn report(&mut self, node: &Name, report: Report) {
         match report {
-            _ if !self.state.index.node_numbers.contains_key(node) => {}
+            _ if !self.state.index.node_numbers.contains_key(node) || self.is_revoked(node) => {}
             Report::State { inventory, load, running, ended } => {
                 self.silences.remove(node);
                 let was_heard = self.heard.insert(node.clone(), (self.now, load)).is_some();
@@ -74,7 +77,7 @@ impl Core {
     pub(super) fn take_out(&mut self, node: &Name, kind: Outage, reason: &str) {
         if self.state.node_status.get(node).is_none_or(|status| status.drain.is_none()) {
             warn!("node {node} is taken out of service: {reason}");
-            let drain = Drain { reason: reason.into(), user: "slurm".into(), since: self.now, kind, until: None };
+            let drain = Drain { reason: reason.into(), user: ITSELF.into(), since: self.now, kind, until: None };
             self.record(Change::NodeDrained { node: node.clone(), drain: Some(drain) });
         }
     }

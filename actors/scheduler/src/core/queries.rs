@@ -33,12 +33,13 @@ impl Core {
         Step { token: Default::default(), ..step.clone() }
     }
 
-    pub fn pong(&self, host: &str) -> Pong {
+    pub fn pong(&self, host: &str, absent: &[String]) -> Pong {
         Pong {
             cluster: self.state.config.settings.cluster_name.clone(),
             host: host.into(),
             administrator: self.administrator,
             next_job: self.state.next_job(),
+            absent: absent.into(),
         }
     }
 

@@ -215,6 +215,9 @@ impl Options {
     /// The request for an allocation. `sbatch` adds the script.
     pub fn to_submit(&self, default_name: String, submit_line: String) -> Result<Submit> {
         ensure!(self.name.as_ref().is_none_or(|name| name.len() <= 1024), "the job's name is longer than 1024 bytes");
+        if let Some(group) = self.group {
+            muster::users::check_member(self.for_user.unwrap_or_else(muster::users::me), group)?;
+        }
         let spec = JobSpec {
             name: self.name.clone().unwrap_or(default_name),
             owner: Owner { gid: self.group.unwrap_or(nix::unistd::getegid().as_raw()), ..Owner::default() },

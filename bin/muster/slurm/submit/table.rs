@@ -161,7 +161,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| grammar::topology(&mut o.resources.shape, v)),
     flag("get-user-env", "start from the variables of a login shell").only(BATCH).from(&["*_GET_USER_ENV"])
         .does(|o, _| put(&mut o.export.from_login, true)),
-    value("gid", "group", "run in this group").only(BATCH)
+    value("gid", "group", "run in this group, of which the user is a member").only(BATCH)
         .does(|o, v| put(&mut o.group, users::find_groups(v)?.pop())),
     value("gpu-bind", "type", "[verbose,] closest, map_gpu:LIST, mask_gpu:LIST, per_task:N, single:N or none").from(&["*_GPU_BIND"])
         .does(|o, v| put(&mut o.resources.gres.binding, Some(v.parse()?))),
