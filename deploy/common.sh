@@ -4,6 +4,7 @@
 
 NATS_VERSION=2.15.1
 DUCKDB_VERSION=1.5.1
+PROGRAMS=(muster musterd muster-keeper muster-mpi muster-relay muster-simulate sh5util)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/muster}
@@ -114,15 +115,21 @@ find_observers() {
     fi
 }
 
-# install_into PREFIX PROFILE
-install_into() {
-    local prefix=$1 profile=$2 name
-    cargo build "${cargo_flags[@]}" --profile "$profile" --workspace --bins
-    local built=$target/${profile/#dev/debug}
+# install_from DIRECTORY PREFIX LIBRARY...
+install_from() {
+    local built=$1 prefix=$2 name
+    shift 2
     # `install` replaces a file instead of writing into it, so running daemons are not disturbed.
-    install -D -t "$prefix/bin" "$built"/{muster,musterd,muster-keeper,muster-mpi,muster-relay,muster-simulate,sh5util}
-    install -D -t "$prefix/lib/muster" "$cache/nats-server" ${DUCKDB_LIB_DIR:+"$DUCKDB_LIB_DIR"/*}
+    install -D -t "$prefix/bin" "${PROGRAMS[@]/#/$built/}"
+    install -D -t "$prefix/lib/muster" "$@"
     for name in $("$prefix/bin/muster" commands); do
         ln -sfn muster "$prefix/bin/$name"
     done
+    "$prefix/bin/muster" manual "$prefix"
+}
+
+# install_into PREFIX PROFILE
+install_into() {
+    cargo build "${cargo_flags[@]}" --profile "$2" --workspace --bins
+    install_from "$target/${2/#dev/debug}" "$1" "$cache/nats-server" ${DUCKDB_LIB_DIR:+"$DUCKDB_LIB_DIR"/*}
 }

@@ -3,6 +3,7 @@
 pub mod configure;
 pub mod failure;
 pub mod locate;
+pub mod manual;
 pub mod options;
 pub mod progress;
 pub mod users;

@@ -11,7 +11,7 @@ use clap::{
 use itertools::Itertools;
 use muster_schemas::SLURM_VERSION;
 
-use crate::failure::verbatim;
+use crate::{failure::verbatim, manual};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Takes {
@@ -133,6 +133,20 @@ impl Syntax {
             Takes::Nothing => arg.num_args(0).default_missing_value(""),
             Takes::Value(_) => arg.allow_hyphen_values(true),
             Takes::Optional(_) => arg.num_args(0..=1).require_equals(true).default_missing_value(""),
+        }
+    }
+
+    fn to_manual(&self, variables: &str) -> Arg {
+        let arg = Arg::new(self.long).long(self.long).short(self.short).help(self.help).action(ArgAction::Append);
+        let arg = if variables.is_empty() {
+            arg
+        } else {
+            arg.long_help(format!("{}\n[environment: {variables}]", self.help))
+        };
+        match self.takes {
+            Takes::Nothing => arg.action(ArgAction::SetTrue),
+            Takes::Value(what) => arg.value_name(what),
+            Takes::Optional(what) => arg.value_name(what).num_args(0..=1).require_equals(true),
         }
     }
 
@@ -279,6 +293,11 @@ impl<T> Command<T> {
     pub fn parse(&self, mut arguments: Vec<OsString>) -> Result<(Given<T>, Vec<OsString>)> {
         if arguments.is_empty() {
             return Ok((Given(Vec::new()), arguments));
+        } else if let [request, prefix, summary] = &arguments[..]
+            && request == manual::REQUEST
+        {
+            manual::write(self.to_manual().about(summary.to_string_lossy().into_owned()), prefix.as_ref())?;
+            return Err(verbatim(0, ""));
         }
         let matches = loop {
             // Most of a table's rows cannot be meant, and are needed only to word an error.
@@ -388,18 +407,45 @@ impl<T> Command<T> {
         })
     }
 
+    fn input_variables(&self, row: &Opt<T>) -> impl Iterator<Item = String> {
+        let own = row.variables.iter().filter(|name| !self.runs_program || self.is_own_variable(name));
+        own.map(|name| name.replace('*', self.prefix))
+    }
+
+    fn to_manual(&self) -> clap::Command {
+        let rows = self.rows().map(|row| row.to_manual(&self.input_variables(row).join(", ")));
+        let refused = self.unsupported.split_whitespace().filter_map(|names| names.split(',').next_back());
+        let refused = refused.map(|name| format!("{}{name}", if name.len() == 1 { "-" } else { "--" })).join(", ");
+        let operands = Arg::new(OPERANDS).value_name(self.operands.trim_matches(['[', ']'])).num_args(0..);
+        clap::Command::new(self.name)
+            .disable_help_flag(true)
+            .args(rows.chain(self.own_options().map(|own| own.to_manual(""))))
+            .args((!self.operands.is_empty()).then(|| operands.value_hint(clap::ValueHint::FilePath)))
+            .after_help(match refused.as_str() {
+                "" => "See muster(1).".into(),
+                _ => format!("Muster refuses these options: {refused}. See muster(1)."),
+            })
+    }
+
+    fn own_options(&self) -> [Syntax; 3] {
+        [
+            flag("help", "show this help message"),
+            flag("usage", "display brief usage message"),
+            flag(if self.is_of_pbs { "version" } else { "V,version" }, "output version information and exit"),
+        ]
+    }
+
     /// A section of `docs/compatibility.md`.
     pub fn describe(&self) -> String {
         let spell = |name: &str| format!("`{}{name}`", if name.len() == 1 { "-" } else { "--" });
         let options = self.rows().map(|row| {
             row.short.map(String::from).into_iter().chain([row.long.into()]).map(|name| spell(&name)).join("/")
         });
-        let variables =
-            self.rows().flat_map(|row| row.variables).filter(|name| !self.runs_program || self.is_own_variable(name));
+        let variables = self.rows().flat_map(|row| self.input_variables(row));
         let refused = self.unsupported.split_whitespace().map(|names| names.split(',').map(spell).join("/"));
         let lists = [
             ("Options", options.collect_vec()),
-            ("Input variables", variables.map(|name| format!("`{}`", name.replace('*', self.prefix))).collect()),
+            ("Input variables", variables.map(|name| format!("`{name}`")).collect()),
             ("Refused", refused.collect()),
         ];
         let paragraphs = lists
@@ -410,16 +456,9 @@ impl<T> Command<T> {
     }
 
     fn help(&self) -> String {
-        let own = [
-            ("    --help", "show this help message"),
-            ("    --usage", "display brief usage message"),
-            (if self.is_of_pbs { "    --version" } else { "-V, --version" }, "output version information and exit"),
-        ];
-        let rows = self
-            .rows()
-            .map(|row| (row.synopsis(), row.help))
-            .chain(own.map(|(synopsis, help)| (synopsis.into(), help)));
-        let lines = rows.map(|(synopsis, help)| format!("  {synopsis:<33} {help}\n")).join("");
+        let own = self.own_options();
+        let rows = self.rows().map(|row| &row.syntax).chain(&own);
+        let lines = rows.map(|row| format!("  {:<33} {}\n", row.synopsis(), row.help)).join("");
         format!("Usage: {} [OPTIONS...] {}\n\n{lines}", self.name, self.operands)
     }
 

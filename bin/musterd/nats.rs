@@ -4,7 +4,7 @@ use std::{fs::File, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use muster_bus::{certificates, identity::Authority, mending, seat::Seat};
-use muster_host::{files, roles};
+use muster_host::files;
 use muster_schemas::directory::ClusterDir;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
@@ -18,14 +18,10 @@ pub fn exec(dir: &ClusterDir, lock: &File) -> Result<()> {
         certificates::certify_server(dir, &authority.address()?.host)?;
     }
     let config = authority.write_server_config()?;
+    let program = muster_host::nats::find()?;
     fcntl(lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
-    let installed = Some(roles::sibling("../lib/muster/nats-server")?).filter(|path| path.exists());
     // Go's idle threads spin, on the very cores that the daemons which it has just woken need.
     let threads = (muster_host::machine::cpus()?.len() / 2).max(1).to_string();
-    let failure = Command::new(installed.unwrap_or("nats-server".into()))
-        .env("GOMAXPROCS", threads)
-        .arg("--config")
-        .arg(config)
-        .exec();
-    Err(failure).context("cannot run nats-server: use deploy/install, or put version 2.14 or later on PATH")
+    let failure = Command::new(&program).env("GOMAXPROCS", threads).arg("--config").arg(config).exec();
+    Err(failure).with_context(|| format!("cannot run {}", program.display()))
 }

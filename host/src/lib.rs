@@ -6,6 +6,7 @@ pub mod errands;
 pub mod files;
 pub mod gpus;
 pub mod machine;
+pub mod nats;
 pub mod processes;
 pub mod roles;
 pub mod topology;

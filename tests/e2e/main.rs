@@ -13,6 +13,7 @@ mod heterogeneous;
 mod hostile;
 mod hosts;
 mod identity;
+mod installing;
 mod jobs;
 mod mistakes;
 mod mpi;

@@ -106,9 +106,12 @@ fn answer() -> Result<Table> {
     unsafe { nix::libc::nice(19) };
     let config = store::config()?.max_memory(&format!("{MEMORY_MB}MiB"))?.with("temp_directory", "")?;
     let connection = Connection::open_in_memory_with_flags(config)?;
-    connection
-        .execute_batch(&format!("SET TimeZone = {}", quoted(&sql.zone)))
-        .with_context(|| format!("no time zone is called {}", sql.zone))?;
+    // The DuckDB that Cargo compiles has no time zones, and shows UTC.
+    if connection.prepare("SELECT current_setting('TimeZone')").is_ok() {
+        connection
+            .execute_batch(&format!("SET TimeZone = {}", quoted(&sql.zone)))
+            .with_context(|| format!("no time zone is called {}", sql.zone))?;
+    }
     confine()?;
     for (name, files) in &views {
         connection.execute_batch(&format!(

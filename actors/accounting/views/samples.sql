@@ -4,7 +4,7 @@ SELECT
     origin::BIGINT AS origin,
     step_name(step) AS step,
     node,
-    make_timestamptz(until) AS "until",
+    to_timestamp(until / 1e6) AS "until",
     cpu_us / 1e6 AS cpu_seconds_used,
     peak_cpus,
     peak_rss_bytes / 1048576 AS memory_mb_used,

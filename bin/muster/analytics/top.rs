@@ -55,8 +55,8 @@ impl Question {
                 "SELECT {whom}, count(*) AS jobs, round(sum(cpus * hours), 2) AS cpu_hours,\n    \
                      round(sum(memory_mb * hours) / 1024, 2) AS memory_gib_hours, round(sum(gpus * hours), 2) AS gpu_hours\n\
                  FROM (\n    \
-                     SELECT *, epoch(started) AS first, epoch(coalesce(ended, now())) AS last,\n        \
-                         (least(last, epoch({until})) - greatest(first, epoch({since}))) * elapsed_seconds / greatest(last - first, 1) / 3600 AS hours\n    \
+                     SELECT *, epoch_us(started) / 1e6 AS first, epoch_us(coalesce(ended, now())) / 1e6 AS last,\n        \
+                         (least(last, epoch_us({until}) / 1e6) - greatest(first, epoch_us({since}) / 1e6)) * elapsed_seconds / greatest(last - first, 1) / 3600 AS hours\n    \
                      FROM jobs WHERE started < {until} AND (ended IS NULL OR ended >= {since})\n\
                  ) GROUP BY 1 ORDER BY sum(cpus * hours) DESC, 1"
             )

@@ -4,6 +4,7 @@ mod check;
 mod down;
 mod events;
 mod hosts;
+mod manual;
 mod restart;
 mod status;
 mod up;
@@ -13,7 +14,7 @@ mod why;
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use muster::{configure, locate};
 use muster_schemas::directory::ClusterDir;
 
@@ -95,6 +96,8 @@ enum Verb {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<std::ffi::OsString>,
     },
+    /// Write every command's man page, and its completion for bash and zsh, into PREFIX/share
+    Manual { prefix: PathBuf },
     /// List the names under which this program is a Slurm or PBS command
     Commands,
 }
@@ -136,6 +139,7 @@ pub fn run() -> Result<u8> {
             return Err(std::os::unix::process::CommandExt::exec(simulator.args(arguments)))
                 .context("cannot run muster-simulate");
         }
+        Verb::Manual { prefix } => manual::run(Arguments::command(), &prefix)?,
         Verb::Commands => crate::commands().try_for_each(|(name, _)| writeln!(out, "{name}"))?,
     }
     Ok(0)

@@ -56,6 +56,9 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes, listen: Option<Address>) -> Result
     if is_moving {
         check_can_listen(&endpoint.address)?;
     }
+    if roles::holder(dir, &Role::Nats).is_none() {
+        muster_host::nats::find()?;
+    }
     let dir = &make_directories(dir)?;
     let _turn = take_turn(dir)?;
     let revision = configure::revise(dir, wishes)?;
@@ -222,7 +225,7 @@ fn reconfigure(dir: &ClusterDir) -> Result<bool> {
     }
 }
 
-fn failure_of(dir: &ClusterDir, role: &Role) -> String {
+pub fn failure_of(dir: &ClusterDir, role: &Role) -> String {
     let log = fs::read_to_string(dir.log(role)).unwrap_or_default();
     let cause =
         log.lines().rev().take(20).find_map(|line| ["ERROR ", "[FTL] "].iter().find_map(|mark| line.split_once(mark)));
