@@ -1,4 +1,4 @@
-//! Tells `musterd` where a prebuilt DuckDB is: in its installation, or else where it was linked. Makes the client start sooner.
+//! Tells accounting where a prebuilt DuckDB is: in its installation, or else where it was linked. Makes the client start sooner.
 
 fn main() {
     if std::env::var("TARGET").is_ok_and(|target| target.ends_with("-linux-gnu")) {
@@ -9,7 +9,7 @@ fn main() {
     }
     println!("cargo::rerun-if-env-changed=DUCKDB_LIB_DIR");
     if let Ok(linked) = std::env::var("DUCKDB_LIB_DIR") {
-        println!("cargo::rustc-link-arg-bin=musterd=-Wl,-rpath,$ORIGIN/../lib/muster:{linked}");
+        println!("cargo::rustc-link-arg-bin=musterd-accounting=-Wl,-rpath,$ORIGIN/../lib/muster:{linked}");
         println!("cargo::rustc-link-arg-tests=-Wl,-rpath,{linked}");
     }
 }

@@ -4,7 +4,7 @@
 
 NATS_VERSION=2.15.1
 DUCKDB_VERSION=1.5.1
-PROGRAMS=(muster musterd muster-keeper muster-mpi muster-relay muster-simulate sh5util)
+PROGRAMS=(muster musterd{,-accounting,-node} muster-keeper muster-mpi muster-relay muster-simulate sh5util)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/muster}

@@ -97,7 +97,12 @@ pub fn sibling(name: &str) -> io::Result<PathBuf> {
 
 /// Starts the process of a role in a session of its own, writing to its log.
 pub fn spawn(dir: &ClusterDir, role: &Role) -> Result<Child> {
-    let program = sibling(if matches!(role, Role::Keeper(_)) { "muster-keeper" } else { "musterd" })?;
+    let program = sibling(match role {
+        Role::Keeper(_) => "muster-keeper",
+        Role::Node(_) => "musterd-node",
+        Role::Accounting => "musterd-accounting",
+        _ => "musterd",
+    })?;
     let log = File::options().append(true).create(true).open(dir.log(role))?;
     let mut command = Command::new(&program);
     command

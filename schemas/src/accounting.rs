@@ -239,11 +239,12 @@ impl JobRecord {
             array_id: if job.array.is_some() || spec.component.is_some() { job.display_id() } else { String::new() },
             run: Run {
                 name: spec.name.clone(),
-                // Like Slurm's, the record shows how a job ends while its processes are still going.
+                // Like Slurm's, the record shows how a job ends while its processes are still going. A requeued
+                // attempt is left out of listings, so it is not called that before the next one is there.
                 state: job
                     .outcome
                     .map(|outcome| outcome.state)
-                    .filter(|_| job.state == JobState::Completing)
+                    .filter(|state| job.state == JobState::Completing && *state != JobState::Requeued)
                     .unwrap_or(job.state),
                 cancelled_by: job.outcome.and_then(|outcome| outcome.by),
                 exit: job.exit,

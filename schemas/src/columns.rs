@@ -1,7 +1,7 @@
 //! The columns of accounting's tables, in their order there, and the part of a record that each holds.
 //! Storing, listing and importing all go through these.
 
-use std::sync::LazyLock;
+use std::{borrow::Cow, sync::LazyLock};
 
 use crate::{
     accounting::{JobRecord, LocatedUsage, StepRecord},
@@ -9,7 +9,7 @@ use crate::{
     job::JobState,
     sheet::{Cell, Cells, Damaged},
     time::{Time, TimeLimit},
-    usage::{GpuUsage, Metric, StepUsage},
+    usage::{Extreme, GpuUsage, Metric, Spread, StepUsage},
 };
 
 pub struct Column<R> {
@@ -151,7 +151,7 @@ macro_rules! measured {
 
 /// A table whose first columns are these, then those of a [`crate::accounting::Run`], then the rest.
 macro_rules! around_run {
-    ([$($before:expr),* $(,)?] [$($after:expr),* $(,)?] [$($figure:literal $metric:ident),*]) => {&[
+    ([$($before:expr),* $(,)?] [$($after:expr),* $(,)?]) => {&[
         $($before,)*
         field!("name", run.name),
         field!("state", run.state),
@@ -170,15 +170,6 @@ macro_rules! around_run {
         field!("suspended_since", run.pauses.since),
         field!("suspended_us", run.pauses.total_us),
         $($after,)*
-        $(
-            measured!(concat!($figure, "_total"), usage.spreads[Metric::$metric as usize].total),
-            measured!(concat!($figure, "_max"), usage.spreads[Metric::$metric as usize].max.0),
-            measured!(concat!($figure, "_max_task"), usage.spreads[Metric::$metric as usize].max.1),
-            measured!(concat!($figure, "_max_node"), nodes[Metric::$metric as usize].0),
-            measured!(concat!($figure, "_min"), usage.spreads[Metric::$metric as usize].min.0),
-            measured!(concat!($figure, "_min_task"), usage.spreads[Metric::$metric as usize].min.1),
-            measured!(concat!($figure, "_min_node"), nodes[Metric::$metric as usize].1),
-        )*
     ]};
 }
 
@@ -191,6 +182,27 @@ fn set_measured(step: &mut StepRecord, tasks: Cell<'_>) {
     match tasks.count() as u32 {
         0 => step.usage = None,
         tasks => step.usage.get_or_insert_default().usage.tasks = tasks,
+    }
+}
+
+/// For each metric, its highest and its lowest value, each with its task and node.
+type Extremes<'a> = [[(u64, u32, Cow<'a, str>); 2]; Metric::ALL.len()];
+
+fn extremes(step: &StepRecord) -> Cell<'_> {
+    let Some(LocatedUsage { usage, nodes }) = step.usage.as_deref() else { return Cell::Null };
+    let all: Extremes = std::array::from_fn(|place| {
+        let (Spread { max, min, .. }, (max_node, min_node)) = (usage.spreads[place], &nodes[place]);
+        [(max.0, max.1, max_node.into()), (min.0, min.1, min_node.into())]
+    });
+    serde_json::to_string(&all).map_or(Cell::Null, |list| Cell::Text(list.into()))
+}
+
+fn set_extremes(step: &mut StepRecord, cell: Cell<'_>) {
+    let Some(LocatedUsage { usage, nodes }) = step.usage.as_deref_mut() else { return };
+    let all: Extremes = serde_json::from_str(cell.text()).unwrap_or_default();
+    for ((spread, nodes), [max, min]) in usage.spreads.iter_mut().zip(nodes).zip(all) {
+        (spread.max, spread.min) = (Extreme(max.0, max.1), Extreme(min.0, min.1));
+        *nodes = (max.2.into(), min.2.into());
     }
 }
 
@@ -238,7 +250,6 @@ pub static JOBS: &[Column<JobRecord>] = around_run!(
         field!("used_gpu_us", used.gpu_us),
         field!("used_joules", used.joules),
     ]
-    []
 );
 
 /// They follow those of [`KEY`].
@@ -253,9 +264,15 @@ pub static STEPS: &[Column<StepRecord>] = around_run!(
         Column { name: "gpu_joules", get: |step| located(step).usage.gpu_joules().map_or(Cell::Null, Cell::Count), set: |_, _| {} },
         Column { name: "gpu_busy_us", get: |step| Cell::Count(gpu_busy_us(&located(step).usage)), set: |_, _| {} },
         measured!("gpu_usage", usage.gpus),
-    ]
-    [
-        "cpu_us" Cpu, "rss_bytes" Rss, "virtual_bytes" Virtual, "pages" Pages, "read_bytes" Read, "written_bytes" Written,
-        "gpu_bytes" GpuMemory, "gpu_percent" GpuUtilization
+        Column { name: "extremes", get: extremes, set: set_extremes },
+        measured!("rss_bytes_max", usage.spreads[Metric::Rss as usize].max.0),
+        measured!("cpu_us_total", usage.spreads[Metric::Cpu as usize].total),
+        measured!("rss_bytes_total", usage.spreads[Metric::Rss as usize].total),
+        measured!("virtual_bytes_total", usage.spreads[Metric::Virtual as usize].total),
+        measured!("pages_total", usage.spreads[Metric::Pages as usize].total),
+        measured!("read_bytes_total", usage.spreads[Metric::Read as usize].total),
+        measured!("written_bytes_total", usage.spreads[Metric::Written as usize].total),
+        measured!("gpu_bytes_total", usage.spreads[Metric::GpuMemory as usize].total),
+        measured!("gpu_percent_total", usage.spreads[Metric::GpuUtilization as usize].total),
     ]
 );

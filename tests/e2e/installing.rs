@@ -29,7 +29,7 @@ fn the_debian_package_runs_the_demo() {
     let package = cluster.ok(&format!("{PREFIX}; DPKG_DEB_COMPRESSOR_TYPE=none {ROOT}/deploy/package . $prefix"));
     assert!(cluster.ok(&format!("dpkg-deb --field {package} Depends")).contains("libhdf5"));
     cluster.ok(&format!("dpkg-deb --extract {package} root; test -f root/usr/share/man/man1/sbatch.1.gz"));
-    assert_eq!(cluster.ok("patchelf --print-rpath root/usr/bin/musterd"), "$ORIGIN/../lib/muster");
+    assert_eq!(cluster.ok("patchelf --print-rpath root/usr/bin/musterd-accounting"), "$ORIGIN/../lib/muster");
     cluster.ok("grep -x 'ExecStart=/usr/bin/muster up /var/lib/muster' root/usr/lib/systemd/system/muster.service");
     assert!(cluster.ok(&format!("{ROOT}/deploy/demo root/usr")).contains("task 1 is on n2"));
 }

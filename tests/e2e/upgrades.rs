@@ -14,7 +14,7 @@ fn daemons_are_replaced_one_at_a_time_under_running_jobs() {
     let cluster = Cluster::unborn(None);
     // A copy of the programs stands for each release.
     let install = "from=$(dirname $(type -pa musterd | tail -1)); mkdir -p own/bin; [ -e own/lib ] || ln -s $from/../lib own/lib
-                   for name in musterd muster-keeper muster; do cp $from/$name own/bin/new; mv own/bin/new own/bin/$name; done";
+                   for name in musterd{,-accounting,-node} muster-keeper muster; do cp $from/$name own/bin/new; mv own/bin/new own/bin/$name; done";
     cluster.ok(&format!("{install}; own/bin/muster up cluster --nodes 1 --cpus 4"));
     let srun = cluster.spawn(
         "srun sh -c 'echo $(ulimit -n) | tee started; until [ -e go ]; do sleep 0.02; done; echo after; exit 5'",

@@ -1,4 +1,4 @@
-//! The accounting actor. It reads the journal once a second, and before each query.
+//! The accounting actor. It reads the journal before each query, and stores what is new once a second.
 //!
 //! Reading late is safe, since the journal keeps what is not stored yet, and it is much cheaper: one
 //! transaction takes in a thousand commits. Queries run on threads and connections of their own, and heavy ones wait in
@@ -20,22 +20,27 @@ use muster_schemas::{
     ids::{JobId, Token, Uid},
     subjects::Service,
 };
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Notify, Semaphore};
 use tracing::error;
 
 use crate::{
     backup,
     export::Export,
-    follower::{Follower, Standing},
+    facts::Known,
+    follower::{Depth, Follower},
     import::Session,
+    listing::Lister,
     load, purge,
     query::Reader,
+    recent::Recent,
     reports, sandbox,
     sight::{Sight, is_superuser},
     store::Pool,
 };
 
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
+/// Further, once there was nothing new, unless a query comes.
+const IDLE_INTERVAL: Duration = Duration::from_secs(4);
 const PURGE_INTERVAL: Duration = Duration::from_secs(3600);
 /// An import whose client has said nothing for this long is dropped.
 const IMPORT_PATIENCE: Duration = Duration::from_secs(600);
@@ -47,6 +52,8 @@ struct Office {
     cluster: String,
     dir: ClusterDir,
     follower: Mutex<Follower>,
+    queried: Notify,
+    recent: Recent,
     pool: Pool,
     listings: Semaphore,
     reports: Semaphore,
@@ -75,7 +82,9 @@ pub async fn start(bus: Bus, dir: &ClusterDir, cluster: &str) -> Result<()> {
         bus,
         cluster: cluster.into(),
         dir: dir.clone(),
+        recent: follower.recent(),
         follower: follower.into(),
+        queried: Notify::new(),
         pool,
         listings: Semaphore::new(4),
         reports: Semaphore::new(2),
@@ -100,8 +109,13 @@ impl Actor for Accounting {
             if office.dir.state(Restore::FILE).exists() {
                 let _ = office.restore().await.inspect_err(|problem| error!("cannot restore: {problem:#}"));
             }
+            let mut last = 0;
             loop {
                 actix::spawn(office.clone().tidy(office.catch_up().await));
+                let sequence = office.follower.lock().await.sequence;
+                if std::mem::replace(&mut last, sequence) == sequence {
+                    let _ = tokio::time::timeout(IDLE_INTERVAL, office.queried.notified()).await;
+                }
                 tokio::time::sleep(FOLLOW_INTERVAL).await;
             }
         });
@@ -115,8 +129,17 @@ impl Actor for Accounting {
 impl StreamHandler<Request> for Accounting {
     fn handle(&mut self, request: Request, _: &mut Context<Self>) {
         let office = self.0.clone();
+        office.queried.notify_waiters();
         actix::spawn(async move { office.bus.send(office.answer(request).await) });
     }
+}
+
+/// The next process starts from what the database really holds.
+fn or_exit<T>(result: Result<T>) -> T {
+    result.unwrap_or_else(|problem| {
+        error!("{problem:#}");
+        std::process::exit(1)
+    })
 }
 
 fn refusal(problem: anyhow::Error) -> Refusal {
@@ -129,12 +152,23 @@ async fn reply<C: Call>(request: Request, work: impl AsyncFnOnce(Uid, C) -> Resu
 }
 
 impl Office {
-    async fn catch_up(&self) -> Standing {
-        self.follower.lock().await.catch_up().await.unwrap_or_else(|problem| {
-            error!("{problem:#}");
-            // The next process starts from what the database really holds.
-            std::process::exit(1)
-        })
+    async fn catch_up_to(&self, depth: Depth) -> Arc<Known> {
+        let asked = Instant::now();
+        or_exit(self.follower.lock().await.catch_up(asked, depth).await)
+    }
+
+    async fn catch_up(&self) -> Arc<Known> {
+        self.catch_up_to(Depth::Database).await
+    }
+
+    /// Runs work that adds records or drops some, after which memory no longer has all the latest.
+    async fn revising<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let result = self.blocking(work).await;
+        or_exit(self.follower.lock().await.start_over());
+        result
     }
 
     async fn blocking<T: Send + 'static>(
@@ -149,22 +183,36 @@ impl Office {
         self: &Arc<Self>,
         line: &Semaphore,
         request: Request,
-        work: fn(&Self, &Standing, Reader, C) -> Result<C::Reply>,
+        work: fn(&Self, &Known, Reader, C) -> Result<C::Reply>,
     ) -> Outgoing
     where
         C::Reply: Send + 'static,
     {
         reply(request, async |uid, call| {
             let _turn = line.acquire().await?;
-            let standing = self.catch_up().await;
+            let known = self.catch_up().await;
             self.blocking(move |office| {
-                let (connection, sight) = (office.pool.lend()?, Sight::of(uid, &standing.known));
-                work(
-                    office,
-                    &standing,
-                    Reader { connection: &connection, sight: &sight, has_live: standing.has_live },
-                    call,
-                )
+                let (connection, sight) = (office.pool.lend()?, Sight::of(uid, &known));
+                work(office, &known, Reader { connection: &connection, sight: &sight }, call)
+            })
+            .await
+        })
+        .await
+    }
+
+    async fn list<C: Call + Send + 'static>(
+        self: &Arc<Self>,
+        request: Request,
+        work: fn(Lister, String, C) -> Result<C::Reply>,
+    ) -> Outgoing
+    where
+        C::Reply: Send + 'static,
+    {
+        reply(request, async |uid, call| {
+            let _turn = self.listings.acquire().await?;
+            let known = self.catch_up_to(Depth::Memory).await;
+            self.blocking(move |Self { recent, pool, cluster, .. }| {
+                work(Lister { recent, pool, sight: &Sight::of(uid, &known) }, cluster.clone(), call)
             })
             .await
         })
@@ -182,16 +230,14 @@ impl Office {
                 .await
             }
             QueryJobs::VERB => {
-                let work = |office: &Self, _: &_, reader: Reader, call| {
-                    Ok(Records { cluster: office.cluster.clone(), jobs: reader.records(call)? })
-                };
-                self.read::<QueryJobs>(listings, request, work).await
+                self.list::<QueryJobs>(request, |lister, cluster, call| {
+                    Ok(Records { cluster, jobs: lister.records(call)? })
+                })
+                .await
             }
             ListRecords::VERB => {
-                let work = |office: &Self, _: &_, reader: Reader, call| {
-                    Ok(Packed { cluster: office.cluster.clone(), ..reader.list(&call)? })
-                };
-                self.read::<ListRecords>(listings, request, work).await
+                self.list::<ListRecords>(request, |lister, cluster, call| Ok(Packed { cluster, ..lister.list(&call)? }))
+                    .await
             }
             GetHistories::VERB => {
                 self.read::<GetHistories>(listings, request, |_, _, reader, call| reader.histories(call)).await
@@ -236,25 +282,19 @@ impl Office {
         let _turn = self.sandboxes.acquire().await?;
         fs::create_dir_all(self.dir.state("queries"))?;
         let directory = tempfile::tempdir_in(self.dir.state("queries"))?;
-        let (exporting, standing) = (self.exporting.lock().await, self.catch_up().await);
+        let (exporting, known) = (self.exporting.lock().await, self.catch_up().await);
         let (own, query) = (directory.path().to_owned(), sql.query.clone());
         let export = self.blocking(move |office| {
-            let (sight, shared) = (&Sight::of(uid, &standing.known), &office.dir.state("export"));
-            Export {
-                connection: &mut office.pool.fresh()?,
-                sight,
-                accounts: &standing.known.accounts,
-                shared,
-                own: &own,
-            }
-            .write(&query)
+            let (sight, shared) = (&Sight::of(uid, &known), &office.dir.state("export"));
+            Export { connection: &mut office.pool.fresh()?, sight, accounts: &known.accounts, shared, own: &own }
+                .write(&query)
         });
         let views = export.await?;
         drop(exporting);
         sandbox::run(directory.path(), sql, views).await
     }
 
-    async fn retell(&self, highest_id: JobId, with_jobs: bool) -> Result<Standing> {
+    async fn retell(&self, highest_id: JobId, with_jobs: bool) -> Result<Arc<Known>> {
         let own = Uid(muster_host::machine::own_uid());
         self.bus.call_as(own, &Retell { highest_id, with_jobs }, SCHEDULER_PATIENCE).await?;
         Ok(self.catch_up().await)
@@ -282,7 +322,7 @@ impl Office {
             return Ok(Imported::default());
         }
         self.retell(highest, false).await?;
-        let imported = self.blocking(|_| session.commit()).await?;
+        let imported = self.revising(|_| session.commit()).await?;
         (bulk.imported, bulk.purged) = (Some((token, imported)), None);
         Ok(imported)
     }
@@ -293,7 +333,7 @@ impl Office {
             let restored = async {
                 self.retell(self.blocking(|office| backup::inspect(&office.dir)).await?, true).await?;
                 let skipped = self.follower.lock().await.skipped;
-                self.blocking(move |office| backup::merge(&mut office.pool.fresh()?, &office.dir, skipped)).await
+                self.revising(move |office| backup::merge(&mut office.pool.fresh()?, &office.dir, skipped)).await
             };
             (bulk.restored, bulk.purged) = (Some(restored.await.map_err(refusal)), None);
             fs::remove_file(file)?;
@@ -301,36 +341,28 @@ impl Office {
         Ok(bulk.restored.clone().context("no backup waits to be restored")??)
     }
 
-    async fn tidy(self: Arc<Self>, standing: Standing) {
+    async fn tidy(self: Arc<Self>, known: Arc<Known>) {
         let Ok(mut bulk) = self.bulk.try_lock() else { return };
         bulk.imports.retain(|session| session.heard.elapsed() < IMPORT_PATIENCE);
-        let retention = standing.known.policy.clone().unwrap_or_default().retention;
+        let retention = known.policy.clone().unwrap_or_default().retention;
         let is_done =
             bulk.purged.as_ref().is_some_and(|(when, by)| when.elapsed() < PURGE_INTERVAL && *by == retention);
         if !is_done && retention != Retention::default() {
             bulk.purged = Some((Instant::now(), retention.clone()));
-            let purged = self.blocking(move |office| purge::run(&mut office.pool.fresh()?, &retention)).await;
+            let purged = self.revising(move |office| purge::run(&mut office.pool.fresh()?, &retention)).await;
             purged.unwrap_or_else(|problem| error!("cannot purge: {problem:#}"));
         }
     }
 }
 
-fn kept(_: &Office, standing: &Standing, reader: Reader, call: GetKept) -> Result<Option<bytes::Bytes>> {
+fn kept(_: &Office, known: &Known, reader: Reader, call: GetKept) -> Result<Option<bytes::Bytes>> {
     let (found, uid) = (reader.kept(call)?, reader.sight.uid);
-    ensure!(
-        found.as_ref().is_none_or(|(owner, _)| *owner == uid.0 || standing.known.is_administrator(uid)),
-        Refusal::Denied
-    );
+    ensure!(found.as_ref().is_none_or(|(owner, _)| *owner == uid.0 || known.is_administrator(uid)), Refusal::Denied);
     Ok(found.map(|(_, bytes)| bytes.into()))
 }
 
-fn sums(
-    office: &Office,
-    standing: &Standing,
-    Reader { connection, sight, .. }: Reader,
-    call: SumUsage,
-) -> Result<Sums> {
-    let (groups, accounts) = (reports::usage(connection, sight, &call)?, &standing.known.accounts);
+fn sums(office: &Office, known: &Known, Reader { connection, sight }: Reader, call: SumUsage) -> Result<Sums> {
+    let (groups, accounts) = (reports::usage(connection, sight, &call)?, &known.accounts);
     // Only the accounts above those that the caller sees anyway.
     let place = call.by.iter().position(|dimension| *dimension == Dimension::Account);
     let above = groups.iter().filter_map(|group| group.key.get(place?)).flat_map(|account| accounts.lineage(account));

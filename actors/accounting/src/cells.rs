@@ -15,6 +15,8 @@ use duckdb::{
 use itertools::Itertools;
 use muster_schemas::sheet::Cell;
 
+use crate::recent::Held;
+
 pub fn append<'a>(appender: &mut Appender, cells: impl Iterator<Item = Cell<'a>>) -> duckdb::Result<()> {
     appender.append_row(appender_params_from_iter(cells.map(|cell| match cell {
         Cell::Null => ToSqlOutput::Borrowed(ValueRef::Null),
@@ -65,10 +67,15 @@ impl Vector {
 }
 
 /// A query's result, as DuckDB hands it over.
+#[derive(Default)]
 pub struct Fetched(Vec<(usize, Vec<Vector>)>);
 
 #[derive(Clone, Copy)]
-pub struct Row<'a>(&'a [Vector], usize);
+pub enum Row<'a> {
+    Fetched(&'a [Vector], usize),
+    /// With the place there of each column.
+    Held(&'a Held, &'a [usize]),
+}
 
 impl Fetched {
     pub fn by(connection: &Connection, sql: &str, parameters: &[Value]) -> Result<Self> {
@@ -84,17 +91,27 @@ impl Fetched {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        self.0.iter().flat_map(|(rows, vectors)| (0..*rows).map(|row| Row(vectors, row)))
+        self.0.iter().flat_map(|(rows, vectors)| (0..*rows).map(|row| Row::Fetched(vectors, row)))
     }
 }
 
 impl<'a> Row<'a> {
     #[inline]
     pub fn cell(self, column: usize) -> Cell<'a> {
-        self.0[column].cell(self.1)
+        match self {
+            Self::Fetched(vectors, row) => vectors[column].cell(row),
+            Self::Held(row, places) => row.cell(places[column]),
+        }
     }
 
     pub fn text(self, column: usize) -> &'a str {
         if let Cell::Text(Cow::Borrowed(text)) = self.cell(column) { text } else { "" }
+    }
+
+    pub fn write(self, columns: &[usize], out: &mut Vec<u8>) {
+        match self {
+            Self::Fetched(vectors, row) => columns.iter().for_each(|column| vectors[*column].cell(row).write(out)),
+            Self::Held(row, places) => columns.iter().for_each(|column| out.extend(row.written(places[*column]))),
+        }
     }
 }

@@ -80,7 +80,8 @@ impl Export<'_> {
             include_str!("../views/macros.sql"),
             Time::now().0
         ))?;
-        let (sequence, visible) = (store::sequence(&transaction)?, self.sight.jobs(&["jobs", "usage"]));
+        let visible = self.sight.jobs(&["jobs", "usage"]).map(|clause| clause.literally());
+        let sequence = store::sequence(&transaction)?;
         let shared = edition(&transaction, self.shared)?;
         let mut views = Vec::new();
         for View { name, select, ended, live, .. } in VIEWS.iter().filter(|view| is_wanted(view.mentions)) {

@@ -1,6 +1,6 @@
 //! Reads the journal into the database.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use muster_bus::{Bus, journal::Journal};
@@ -15,7 +15,8 @@ use serde::de::IgnoredAny;
 use crate::{
     backup,
     facts::Known,
-    ingest::{Backlog, Writer},
+    ingest::Writer,
+    recent::Recent,
     store::{self, Pool},
 };
 
@@ -28,16 +29,20 @@ pub struct Follower {
     dir: ClusterDir,
     journal: Journal,
     writer: Writer,
-    sequence: u64,
+    /// The last commit that it has read, and the last that it has reported as stored.
+    pub sequence: u64,
+    stored: u64,
+    /// When it last began to read.
+    looked: Option<Instant>,
     /// The commits that it has not read, because a backup was to stand in for them.
     pub skipped: u64,
 }
 
-/// What a query must know of the database as it stands.
-#[derive(Clone)]
-pub struct Standing {
-    pub known: Arc<Known>,
-    pub has_live: bool,
+/// Where a query looks for jobs and steps.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    Memory,
+    Database,
 }
 
 impl Follower {
@@ -71,28 +76,37 @@ impl Follower {
             other => (other?, 0),
         };
         let (pool, writer) = (Pool::new(&connection)?, Writer::new(connection).context(REMEDY)?);
-        Ok((Self { bus, dir: dir.clone(), journal, writer, sequence, skipped }, pool))
+        Ok((Self { bus, dir: dir.clone(), journal, writer, sequence, stored: sequence, looked: None, skipped }, pool))
     }
 
-    /// Stores all that has been committed so far.
-    pub async fn catch_up(&mut self) -> Result<Standing> {
-        let (mut backlog, mut last_commit) = (Backlog::default(), self.sequence);
-        let replay = self.journal.replay(self.sequence, |sequence, commit| {
-            backlog.add(codec::decode::<Batch<IgnoredAny, Ledger>>(&commit)?.ledger);
-            last_commit = sequence;
-            if backlog.len() >= BACKLOG_RECORDS {
-                self.writer.store(std::mem::take(&mut backlog), sequence)?;
-            }
-            Ok(())
-        });
-        replay.await?;
-        // The journal may end in the middle of a commit, which is read again next time.
-        if last_commit > self.sequence {
-            self.writer.store(backlog, last_commit)?;
-            self.sequence = last_commit;
-            let needed_after = backup::journal_needed_after(&self.dir).unwrap_or(last_commit).min(last_commit);
+    pub fn recent(&self) -> Recent {
+        self.writer.recent()
+    }
+
+    pub fn start_over(&self) -> Result<()> {
+        self.writer.start_over()
+    }
+
+    /// Takes in all that was committed before `asked`, as far as `depth` says.
+    pub async fn catch_up(&mut self, asked: Instant, depth: Depth) -> Result<Arc<Known>> {
+        // Queries that have waited for their turn here are served by one look at the journal.
+        if self.looked.is_none_or(|looked| looked <= asked) {
+            self.looked = Some(Instant::now());
+            let replay = self.journal.replay(self.sequence, |sequence, commit| {
+                self.writer.add(codec::decode::<Batch<IgnoredAny, Ledger>>(&commit)?.ledger);
+                // The journal may end in the middle of a commit, which is read again next time.
+                self.sequence = sequence;
+                if self.writer.waiting() >= BACKLOG_RECORDS { self.writer.store(sequence) } else { Ok(()) }
+            });
+            replay.await?;
+        }
+        if self.sequence > self.stored && (depth == Depth::Database || self.writer.has_facts()) {
+            self.writer.store(self.sequence)?;
+            self.stored = self.sequence;
+            let needed_after = backup::journal_needed_after(&self.dir).unwrap_or(self.stored).min(self.stored);
             self.bus.publish(self.bus.subjects.stored(), &needed_after);
         }
-        Ok(Standing { known: self.writer.known.clone(), has_live: self.writer.has_live() })
+        self.writer.show();
+        Ok(self.writer.known.clone())
     }
 }

@@ -1,5 +1,5 @@
 //! Collects the ledgers of many commits and stores them in one transaction, with the journal's
-//! sequence, so that each counts exactly once.
+//! sequence, so that each counts exactly once. Listings see their jobs and steps before that.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -10,7 +10,7 @@ use anyhow::Result;
 use duckdb::{Connection, params};
 use muster_schemas::{
     accounting::{JobRecord, KeptText, StepRecord, Totals},
-    columns::{JOBS, STEPS, step_number},
+    columns::{JOBS, KEY, STEPS, step_number},
     event::{Ledger, PartHistory},
     facts::Fact,
     ids::{JobId, StepKey},
@@ -21,16 +21,14 @@ use muster_schemas::{
 };
 
 use crate::{
-    cells,
+    cells::{self, Fetched},
     facts::{self, Known},
+    recent::{Held, Reach, Recent, RowKey, SharedShelf},
 };
-
-/// A job's id and attempt, and a step's number.
-type RowKey = (u64, u32, i64);
 
 /// The latest form of each record. A short job is submitted, run and ended within one of these.
 #[derive(Default)]
-pub struct Backlog {
+struct Backlog {
     jobs: BTreeMap<(JobId, u32), Job>,
     steps: BTreeMap<StepKey, Step>,
     histories: Vec<PartHistory>,
@@ -39,48 +37,53 @@ pub struct Backlog {
     facts: Vec<(Time, Fact)>,
 }
 
-impl Backlog {
-    pub fn add(&mut self, ledger: Ledger) {
-        self.jobs.extend(ledger.jobs.0.into_iter().map(|job| ((job.id, job.attempt), job)));
-        self.steps.extend(ledger.steps.into_iter().map(|step| (step.key, step)));
-        self.histories.extend(ledger.histories);
-        self.texts.extend(ledger.texts);
-        for (at, fact) in ledger.facts {
-            match fact {
-                Fact::Used(job, totals) => _ = self.used.insert(job, totals),
-                fact => self.facts.push((at, fact)),
-            }
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.jobs.len() + self.steps.len() + self.texts.len() * 10 + self.facts.len()
-    }
-}
-
-/// A pair of tables, `live_` and `ended_`, and the keys of the rows in the first.
+/// A pair of tables, `live_` and `ended_`, and their rows in memory.
 struct Tables {
     name: &'static str,
     step_column: &'static str,
+    /// The keys of the rows in the first.
     live: HashSet<RowKey>,
+    /// Each with its end, if it has ended.
+    unstored: BTreeMap<RowKey, (Option<Time>, Held)>,
+    shelf: SharedShelf,
 }
 
 impl Tables {
-    fn load(connection: &Connection, name: &'static str, step_column: &'static str) -> Result<Self> {
-        let mut keys = connection.prepare(&format!("SELECT id, attempt, {step_column} FROM live_{name}"))?;
-        let live = keys.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
-        Ok(Self { name, step_column, live })
+    /// `family` and `step_column` are what stands for those in its rows.
+    fn load(
+        connection: &Connection,
+        name: &'static str,
+        family: &str,
+        step_column: &'static str,
+        columns: usize,
+    ) -> Result<Self> {
+        let sql = format!("SELECT * EXCLUDE (stored), {step_column}, {family} FROM live_{name}");
+        let (shelf, mut live) = (SharedShelf::default(), HashSet::new());
+        for row in Fetched::by(connection, &sql, &[])?.rows() {
+            let key = (row.cell(0).count(), row.cell(1).count() as u32, row.cell(columns).signed());
+            let held = Held::of(columns, (0..columns).map(|place| row.cell(place)));
+            shelf.write().put(key, row.cell(columns + 1).count(), held);
+            live.insert(key);
+        }
+        let tables = Self { name, step_column, live, unstored: BTreeMap::new(), shelf };
+        tables.start_over(connection).map(|()| tables)
     }
 
-    /// Each record is its key, whether it has ended, and the thing that `append` makes a row of.
-    fn replace<T>(
-        &mut self,
-        connection: &Connection,
-        records: Vec<(RowKey, bool, T)>,
-        append: impl Fn(&mut duckdb::Appender, &T) -> duckdb::Result<()>,
-    ) -> Result<()> {
-        let Self { name, step_column, live } = self;
-        let outdated: Vec<&RowKey> = records.iter().map(|(key, ..)| key).filter(|key| live.remove(key)).collect();
+    fn start_over(&self, connection: &Connection) -> Result<()> {
+        let sql = format!("SELECT max(id), max(ended) FROM ended_{}", self.name);
+        let (id, ended) = connection.query_row(&sql, [], |row| row.try_into())?;
+        self.shelf.write().start_over(Reach { id, ended });
+        Ok(())
+    }
+
+    fn show(&mut self, key: RowKey, family: JobId, ended: Option<Time>, row: Held) {
+        self.shelf.write().put(key, family.0, row.clone());
+        self.unstored.insert(key, (ended, row));
+    }
+
+    fn store(&mut self, connection: &Connection, sequence: u64) -> Result<()> {
+        let Self { name, step_column, live, unstored, .. } = self;
+        let outdated: Vec<&RowKey> = unstored.keys().filter(|key| live.remove(key)).collect();
         if live.is_empty() && !outdated.is_empty() {
             connection.execute_batch(&format!("TRUNCATE live_{name}"))?;
         } else if !outdated.is_empty() {
@@ -92,21 +95,32 @@ impl Tables {
             ))?;
         }
         for (table, wanted) in [("live", false), ("ended", true)] {
-            let mut rows = records.iter().filter(|(_, has_ended, _)| *has_ended == wanted).peekable();
+            let mut rows = unstored.values().filter(|(ended, _)| ended.is_some() == wanted).peekable();
             if rows.peek().is_some() {
                 let mut appender = connection.appender(&format!("{table}_{name}"))?;
-                rows.try_for_each(|(.., record)| append(&mut appender, record))?;
+                rows.try_for_each(|(_, row)| cells::append(&mut appender, row.cells().chain([Cell::Count(sequence)])))?;
                 appender.flush()?;
             }
         }
-        live.extend(records.iter().filter(|(_, has_ended, _)| !has_ended).map(|(key, ..)| key));
         Ok(())
+    }
+
+    /// Once the transaction is committed.
+    fn settle(&mut self) {
+        let mut shelf = self.shelf.write();
+        for (key, (ended, _)) in std::mem::take(&mut self.unstored) {
+            match ended {
+                Some(ended) => shelf.release(key, ended.0),
+                None => _ = self.live.insert(key),
+            }
+        }
     }
 }
 
 /// After an error this no longer matches the database, and the process must end.
 pub struct Writer {
     connection: Connection,
+    backlog: Backlog,
     jobs: Tables,
     steps: Tables,
     pub known: Arc<Known>,
@@ -116,34 +130,74 @@ impl Writer {
     pub fn new(connection: Connection) -> Result<Self> {
         connection.execute_batch("CREATE TEMP TABLE outdated (id UBIGINT, attempt UINTEGER, step BIGINT)")?;
         Ok(Self {
-            jobs: Tables::load(&connection, "jobs", "0::BIGINT")?,
-            steps: Tables::load(&connection, "steps", "step")?,
+            jobs: Tables::load(&connection, "jobs", "family", "0::BIGINT", JOBS.len())?,
+            steps: Tables::load(&connection, "steps", "id", "step", KEY.len() + STEPS.len())?,
             known: Known::load(&connection, "known")?.into(),
+            backlog: Backlog::default(),
             connection,
         })
     }
 
-    pub fn has_live(&self) -> bool {
-        !self.jobs.live.is_empty() || !self.steps.live.is_empty()
+    pub fn recent(&self) -> Recent {
+        Recent { jobs: self.jobs.shelf.clone(), steps: self.steps.shelf.clone() }
     }
 
-    pub fn store(&mut self, backlog: Backlog, sequence: u64) -> Result<()> {
-        let transaction = self.connection.transaction()?;
-        let jobs = backlog.jobs.values().map(|job| ((job.id.0, job.attempt, 0), job.state.is_final(), job));
-        self.jobs.replace(&transaction, jobs.collect(), |appender, job| {
-            let used = backlog.used.get(&(job.id, job.attempt)).copied().unwrap_or_default();
-            let record = JobRecord { used, ..JobRecord::of(job) };
-            cells::append(appender, JOBS.iter().map(|column| (column.get)(&record)).chain([Cell::Count(sequence)]))
-        })?;
-        let steps = backlog
-            .steps
-            .iter()
-            .map(|(key, step)| ((key.job.0, key.attempt, step_number(key.step)), step.ended.is_some(), step));
-        self.steps.replace(&transaction, steps.collect(), |appender, step| {
-            let (key, record) = ([step.key.job.0, step.key.attempt.into(), 0].map(Cell::Count), StepRecord::of(step));
-            let row = key.into_iter().chain(STEPS.iter().map(|column| (column.get)(&record)));
-            cells::append(appender, row.chain([Cell::Count(sequence)]))
-        })?;
+    /// For when records have come or gone other than from the journal.
+    pub fn start_over(&self) -> Result<()> {
+        self.jobs.start_over(&self.connection).and(self.steps.start_over(&self.connection))
+    }
+
+    pub fn add(&mut self, ledger: Ledger) {
+        let backlog = &mut self.backlog;
+        backlog.jobs.extend(ledger.jobs.0.into_iter().map(|job| ((job.id, job.attempt), job)));
+        backlog.steps.extend(ledger.steps.into_iter().map(|step| (step.key, step)));
+        backlog.histories.extend(ledger.histories);
+        backlog.texts.extend(ledger.texts);
+        for (at, fact) in ledger.facts {
+            match fact {
+                Fact::Used(job, totals) => _ = backlog.used.insert(job, totals),
+                fact => backlog.facts.push((at, fact)),
+            }
+        }
+    }
+
+    /// Roughly, the records that wait to be stored.
+    pub fn waiting(&self) -> usize {
+        let Backlog { jobs, steps, texts, facts, .. } = &self.backlog;
+        jobs.len() + steps.len() + texts.len() * 10 + facts.len() + self.jobs.unstored.len() + self.steps.unstored.len()
+    }
+
+    /// They may change who sees what, and count only once they are stored.
+    pub fn has_facts(&self) -> bool {
+        !self.backlog.facts.is_empty()
+    }
+
+    /// Lets listings see what has been added. Steps come first, so that they are never older than their job's row.
+    pub fn show(&mut self) {
+        for (StepKey { job, attempt, step: id }, step) in std::mem::take(&mut self.backlog.steps) {
+            let (key, record) = ([job.0, attempt.into(), 0].map(Cell::Count), StepRecord::of(&step));
+            let cells = key.into_iter().chain(STEPS.iter().map(|column| (column.get)(&record)));
+            self.steps.show(
+                (job.0, attempt, step_number(id)),
+                job,
+                step.ended,
+                Held::of(KEY.len() + STEPS.len(), cells),
+            );
+        }
+        let used = std::mem::take(&mut self.backlog.used);
+        for (key @ (id, attempt), job) in std::mem::take(&mut self.backlog.jobs) {
+            let record = JobRecord { used: used.get(&key).copied().unwrap_or_default(), ..JobRecord::of(&job) };
+            let row = Held::of(JOBS.len(), JOBS.iter().map(|column| (column.get)(&record)));
+            let ended = job.state.is_final().then(|| job.ended.unwrap_or(job.submitted));
+            self.jobs.show((id.0, attempt, 0), record.family, ended, row);
+        }
+    }
+
+    pub fn store(&mut self, sequence: u64) -> Result<()> {
+        self.show();
+        let (transaction, backlog) = (self.connection.transaction()?, std::mem::take(&mut self.backlog));
+        self.jobs.store(&transaction, sequence)?;
+        self.steps.store(&transaction, sequence)?;
         if !backlog.histories.is_empty() {
             let mut appender = transaction.appender("history")?;
             for PartHistory { key, node, points } in &backlog.histories {
@@ -178,7 +232,10 @@ impl Writer {
             appender.flush()?;
         }
         facts::store(&transaction, backlog.facts, &mut self.known)?;
-        transaction.execute("UPDATE progress SET sequence = ?", [sequence])?;
-        Ok(transaction.commit()?)
+        transaction.execute(&format!("UPDATE progress SET sequence = {sequence}"), [])?;
+        transaction.commit()?;
+        self.jobs.settle();
+        self.steps.settle();
+        Ok(())
     }
 }

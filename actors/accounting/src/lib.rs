@@ -3,15 +3,18 @@
 mod actor;
 mod backup;
 mod cells;
+mod clause;
 mod conditions;
 mod export;
 mod facts;
 mod follower;
 mod import;
 mod ingest;
+mod listing;
 mod load;
 mod purge;
 mod query;
+mod recent;
 mod reports;
 mod runs;
 pub mod sandbox;

@@ -3,7 +3,14 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
-use duckdb::{Connection, params_from_iter};
+use duckdb::{
+    Connection,
+    arrow::{
+        array::AsArray,
+        datatypes::{DataType, Field, Int64Type, Schema},
+    },
+    params_from_iter,
+};
 use itertools::Itertools;
 use muster_schemas::{
     api::{
@@ -15,7 +22,7 @@ use muster_schemas::{
     time::Time,
 };
 
-use crate::{conditions::Conditions, facts::parse_amounts, reports, runs, sight::Sight};
+use crate::{clause::Clause, conditions::Conditions, facts::parse_amounts, reports, runs, sight::Sight};
 
 const HOUR: i64 = 3600;
 /// Of hours, times resources.
@@ -34,14 +41,11 @@ impl Curve {
         Self { period, changes: vec![(0, 0); ((period.1 - period.0) / HOUR + 1) as usize] }
     }
 
-    fn change(&mut self, hour: usize, amount: i128, moment: i128) {
-        self.changes.get_mut(hour).into_iter().for_each(|sums| *sums = (sums.0 + amount, sums.1 + moment));
-    }
-
     fn hold(&mut self, from: i64, until: i64, amount: i128) {
         for (second, amount) in [(from, amount), (until.max(from), -amount)] {
             let offset = second.clamp(self.period.0, self.period.1) - self.period.0;
-            self.change((offset / HOUR) as usize, amount, amount * i128::from(offset % HOUR));
+            let sums = &mut self.changes[(offset / HOUR) as usize];
+            *sums = (sums.0 + amount, sums.1 + amount * i128::from(offset % HOUR));
         }
     }
 
@@ -64,22 +68,22 @@ fn integrate(
     period: Period,
     count: usize,
 ) -> Result<Vec<Curve>> {
-    let mut curves = vec![Curve::new(period); count];
-    for (edge, sign) in [("since", 1), ("until", -1)] {
-        let sums = (0..count)
-            .map(|place| format!("sum(amount{place}), sum(amount{place} * ({edge} - {}))", period.0))
-            .join(", ");
-        let mut statement = connection
-            .prepare(&format!("SELECT ({edge} - {}) // {HOUR}, {sums} FROM ({rows}) GROUP BY 1", period.0))?;
-        let mut hours = statement.query(params_from_iter(&conditions.parameters))?;
-        while let Some(row) = hours.next()? {
-            let hour: usize = row.get(0)?;
-            for (place, curve) in curves.iter_mut().enumerate() {
-                let (amount, moment): (i128, i128) = (row.get(1 + 2 * place)?, row.get(2 + 2 * place)?);
-                curve.change(hour, sign * amount, sign * (moment - amount * hour as i128 * i128::from(HOUR)));
-            }
+    // Adding each row up here as it comes takes a third of the time that grouping by the hour takes DuckDB.
+    let names = ["since".into(), "until".into()].into_iter().chain((0..count).map(|place| format!("amount{place}")));
+    let schema = Schema::new(names.map(|name| Field::new(name, DataType::Int64, true)).collect_vec());
+    let columns = schema.fields().iter().map(|field| format!("{}::BIGINT", field.name())).join(", ");
+    // A stream that fails just ends, so a last row says that it is whole.
+    let sql = format!("SELECT {columns} FROM ({rows}) UNION ALL SELECT NULL, NULL{}", ", 0".repeat(count));
+    let (mut statement, mut curves, mut is_whole) = (connection.prepare(&sql)?, vec![Curve::new(period); count], false);
+    for batch in statement.stream_arrow(params_from_iter(&conditions.parameters), schema.into())? {
+        let column = |place: usize| batch.column(place).as_primitive::<Int64Type>().values();
+        for (curve, place) in curves.iter_mut().zip(2..) {
+            itertools::izip!(column(0), column(1), column(place))
+                .for_each(|(since, until, amount)| curve.hold(*since, *until, (*amount).into()));
         }
+        is_whole |= batch.column(0).null_count() > 0;
     }
+    ensure!(is_whole, "the database could not read all of the period's jobs");
     Ok(curves)
 }
 
@@ -90,19 +94,18 @@ fn held(
     tres: &[Name],
     within: Option<&[&ReservationUse]>,
 ) -> Result<Vec<Curve>> {
-    let mut conditions = Conditions::default();
-    match within {
+    let mut conditions = Conditions::of(&match within {
         Some([]) => return Ok(vec![Curve::new(period); tres.len()]),
-        Some(some) => conditions.one_of("reservation", &some.iter().map(|own| own.name.clone()).unique().collect_vec()),
-        None => {}
-    }
+        Some(some) => Clause::texts("reservation", some.iter().map(|own| &own.name)),
+        None => Clause::All(Vec::new()),
+    });
     let rows = runs::query(period, tres, &[], &mut conditions, runs::has_holdings(connection, period)?);
     integrate(connection, &rows, &conditions, period, tres.len())
 }
 
 /// What eligible jobs asked for while they waited.
 fn awaited(connection: &Connection, period: Period, tres: &[Name]) -> Result<Vec<Curve>> {
-    let (mut conditions, now) = (Conditions::default(), Time::now().0);
+    let (mut conditions, now) = (Conditions::of(&Clause::All(Vec::new())), Time::now().0);
     let amounts = tres
         .iter()
         .enumerate()

@@ -16,7 +16,7 @@ use muster_schemas::{
     time::Time,
 };
 
-use crate::{conditions::Conditions, facts::parse_amounts, runs, sight::Sight};
+use crate::{clause::Clause, conditions::Conditions, facts::parse_amounts, runs, sight::Sight};
 
 const MAX_TRES: usize = 256;
 /// The year 9999.
@@ -42,12 +42,15 @@ pub fn usage(connection: &Connection, sight: &Sight, call: &SumUsage) -> Result<
     if call.tres.is_empty() {
         return Ok(Vec::new());
     }
-    let mut conditions = Conditions::of(&call.filter, &call.user_names, sight.jobs(&["usage"]));
+    let mut clauses = Clause::of_filter(&call.filter, &call.user_names);
+    clauses.extend(sight.jobs(&["usage"]));
     // A filter for single jobs would show what they held.
     let is_about_jobs =
         !call.filter.jobs.is_empty() || !call.filter.names.is_empty() || call.by.contains(&Dimension::Size);
-    conditions.clauses.extend(sight.jobs(&["jobs"]).filter(|_| is_about_jobs));
-    conditions.clauses.extend((!call.gids.is_empty()).then(|| format!("gid IN ({})", call.gids.iter().join(", "))));
+    clauses.extend(sight.jobs(&["jobs"]).filter(|_| is_about_jobs));
+    let gids = call.gids.iter().map(|gid| u64::from(*gid));
+    clauses.extend((!call.gids.is_empty()).then(|| Clause::Numbers("gid".into(), gids.collect())));
+    let mut conditions = Conditions::of(&Clause::All(clauses));
     let column = |dimension: &Dimension| ["user_name", "account", "qos", "wckey", "size"][*dimension as usize];
     let nodes: HashSet<&Name> = call.filter.nodes.iter().collect();
     // SQL cannot read a host list, so the groups are sifted afterwards.
@@ -137,7 +140,7 @@ pub fn reservations(connection: &Connection, sight: &Sight, period: Period) -> R
     ensure!(!sight.lacks(&["usage", "reservations"]), Refusal::Denied);
     let mut all = reservations_during(connection, period)?;
     let tres = all.iter().flat_map(|own| own.tres.keys().cloned()).unique().collect_vec();
-    let mut conditions = Conditions { clauses: vec!["reservation <> ''".into()], ..Conditions::default() };
+    let mut conditions = Conditions { sql: "reservation <> ''".into(), parameters: Vec::new() };
     let runs = runs::query(period, &tres, &["reservation"], &mut conditions, runs::has_holdings(connection, period)?);
     let mut statement = connection.prepare(&format!(
         "SELECT name, started{} FROM ({runs}) JOIN reservations ON reservation = name GROUP BY name, started",

@@ -79,7 +79,7 @@ pub fn query(
         own += &format!(", {of_job} AS amount{place}");
         corrected += &format!(", {of_holding}");
     }
-    let (start, condition) = (clipped("started", period), conditions.sql());
+    let (start, condition) = (clipped("started", period), &conditions.sql);
     let (end, end_so_far) =
         (clipped("ended", period), clipped(&format!("greatest(coalesce(suspended_since, {now}), started)"), period));
     let ended = format!("FROM ended_jobs WHERE started < {last} AND ended >= {first} AND {condition}");

@@ -39,7 +39,7 @@ use crate::{
     store,
 };
 
-/// `musterd` is the sandbox when it is called by this name.
+/// `musterd-accounting` is the sandbox when it is called by this name.
 pub const NAME: &str = "muster-sql";
 const NOBODY: u32 = 65_534;
 const MEMORY_MB: u64 = 2048;
@@ -128,7 +128,10 @@ fn answer() -> Result<Table> {
     ))?;
     // `query` takes one SELECT, and nothing else. The result has a schema of its own, to stay out of `SHOW TABLES`.
     connection.execute_batch("CREATE SCHEMA answer")?;
-    connection.execute("CREATE TABLE answer.result AS FROM query(?)", [&sql.query])?;
+    if let Err(problem) = connection.execute("CREATE TABLE answer.result AS FROM query(?)", [&sql.query]) {
+        // The line that it quotes is ours, not the user's.
+        bail!("{}", problem.to_string().split("\n\nLINE 1: CREATE TABLE").next().unwrap_or_default());
+    }
     let check = |bytes| Refusal::check_limit("The result's size in bytes", bytes, Sql::MAX_RESULT_BYTES);
     if sql.as_parquet {
         connection.execute_batch(&format!(
@@ -138,10 +141,15 @@ fn answer() -> Result<Table> {
         return Ok(Table::Parquet(fs::read(RESULT)?.into()));
     }
     let described = Fetched::by(&connection, "SELECT column_name, column_type FROM (DESCRIBE answer.result)", &[])?;
-    let (columns, kinds): (Vec<String>, _) =
+    let (columns, kinds): (Vec<String>, Vec<Kind>) =
         described.rows().map(|row| (row.text(0).into(), kind(row.text(1)))).unzip();
     let mut cells = Vec::new();
-    for row in Fetched::by(&connection, "SELECT COLUMNS(*)::VARCHAR FROM answer.result", &[])?.rows() {
+    let text = |(kind, place)| match kind {
+        &Kind::Nested => format!("to_json(#{place})::VARCHAR"),
+        _ => format!("#{place}::VARCHAR"),
+    };
+    let select = format!("SELECT {} FROM answer.result", kinds.iter().zip(1..).map(text).join(", "));
+    for row in Fetched::by(&connection, &select, &[])?.rows() {
         (0..columns.len()).for_each(|column| row.cell(column).write(&mut cells));
         check(cells.len())?;
     }
@@ -152,6 +160,9 @@ fn kind(of_duckdb: &str) -> Kind {
     let is_decimal = of_duckdb.starts_with("DECIMAL") && of_duckdb.ends_with(')');
     match of_duckdb {
         "BOOLEAN" => Kind::Boolean,
+        _ if of_duckdb.ends_with(']') || of_duckdb.starts_with("STRUCT") || of_duckdb.starts_with("MAP") => {
+            Kind::Nested
+        }
         _ if is_decimal || ["INT", "INTEGER", "FLOAT", "DOUBLE"].iter().any(|end| of_duckdb.ends_with(end)) => {
             Kind::Number
         }

@@ -1,10 +1,9 @@
 //! What `PrivateData` lets a caller see.
 
-use itertools::Itertools;
 use muster_schemas::{accounts::AdminLevel, ids::Uid};
 use nix::unistd::User;
 
-use crate::{cells::quoted, facts::Known};
+use crate::{clause::Clause, facts::Known};
 
 pub struct Sight<'a> {
     pub uid: Uid,
@@ -55,13 +54,11 @@ impl<'a> Sight<'a> {
 
     /// The condition on a job's row, if any of these kinds is private: the caller's, or of an account that they
     /// coordinate.
-    pub fn jobs(&self, kinds: &[&str]) -> Option<String> {
+    pub fn jobs(&self, kinds: &[&str]) -> Option<Clause> {
         self.lacks(kinds).then(|| {
             let accounts = self.known.accounts.accounts.keys().filter(|account| self.coordinates(account));
-            match accounts.map(quoted).join(", ").as_str() {
-                "" => format!("uid = {}", self.uid),
-                accounts => format!("uid = {} OR account IN ({accounts})", self.uid),
-            }
+            let own = Clause::Numbers("uid".into(), [self.uid.0.into()].into());
+            Clause::Any(vec![own, Clause::texts("account", accounts)])
         })
     }
 }

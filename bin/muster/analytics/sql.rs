@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
 use muster::locate;
 use muster_schemas::{
@@ -65,18 +65,23 @@ pub fn run(Arguments { query, output }: Arguments) -> Result<()> {
 }
 
 impl Output {
-    fn format(&self) -> Format {
-        let by_name = || clap::ValueEnum::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
+    fn format(&self) -> Result<Format> {
         let by_flag = self.csv.then_some(Format::Csv).or(self.json.then_some(Format::Json));
-        self.format.or(by_flag).or_else(by_name).unwrap_or(Format::Table)
+        let ending = self.output.as_ref().and_then(|path| path.extension()).map(|ending| ending.to_string_lossy());
+        match (self.format.or(by_flag), ending.filter(|ending| !ending.eq_ignore_ascii_case("txt"))) {
+            (None, Some(ending)) => clap::ValueEnum::from_str(&ending, true).map_err(|_| {
+                anyhow!("no format goes with .{ending}: use .csv, .json, .parquet or .txt, or give --format")
+            }),
+            (format, _) => Ok(format.unwrap_or(Format::Table)),
+        }
     }
 
     pub fn is_for_reading(&self) -> bool {
-        self.format() == Format::Table && self.output.is_none()
+        self.output.is_none() && self.format().is_ok_and(|format| format == Format::Table)
     }
 
     pub fn show(&self, query: String) -> Result<()> {
-        let (format, zone) = (self.format(), jiff::tz::TimeZone::system());
+        let (format, zone) = (self.format()?, jiff::tz::TimeZone::system());
         let as_parquet = format == Format::Parquet;
         ensure!(
             !as_parquet || self.output.is_some() || !io::stdout().is_terminal(),
@@ -163,6 +168,10 @@ fn print_json(out: &mut dyn Write, sheet: &Sheet, kinds: &[Kind]) -> io::Result<
             write!(out, "{}{name}: ", if place > 0 { ", " } else { "" })?;
             match (cell, kind) {
                 (Cell::Text(text), Kind::Text) => serde_json::to_writer(&mut *out, text)?,
+                // DuckDB's JSON may hold `NaN`, and then is none.
+                (Cell::Text(text), Kind::Nested) if serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() => {
+                    serde_json::to_writer(&mut *out, text)?
+                }
                 // JSON has no word for `inf` or `nan`.
                 (Cell::Text(text), _) if !text.ends_with(['f', 'n']) => out.write_all(text.as_bytes())?,
                 _ => out.write_all(b"null")?,

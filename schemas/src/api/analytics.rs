@@ -141,6 +141,8 @@ pub enum Kind {
     Number,
     Boolean,
     Text,
+    /// A list, a structure or a map, as JSON.
+    Nested,
 }
 
 /// One piece of an import. Nothing is seen until the last has been taken, and then all is.

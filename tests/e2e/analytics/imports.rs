@@ -88,6 +88,20 @@ fn awkward_names_and_the_hour_that_came_twice_are_read_as_they_were_meant() {
 }
 
 #[test]
+fn a_value_may_have_line_breaks() {
+    let cluster = Cluster::start();
+    let history = "JobID^|^JobName^|^Start^|^SubmitLine^|^End\n\
+                   1^|^two\nlines^|^100^|^sbatch --wrap a | b\nc\n\nd^|^200\n2^|^plain^|^100^|^^|^200\n";
+    cluster.write("bad", format!("{history}3^|^cut\n4^|^whole^|^100^|^^|^200\n"));
+    let ran = cluster.run("muster import bad");
+    assert!(ran.err.contains("line 8: it has 2 fields") && ran.err.contains("1 line is bad"), "{ran:?}");
+    cluster.write("history", history);
+    cluster.ok("muster import history");
+    assert_eq!(cluster.sql("SELECT name FROM jobs ORDER BY id"), "\"two\nlines\"\nplain");
+    assert_eq!(cluster.sacct("1", "SubmitLine"), "sbatch --wrap a | b c  d");
+}
+
+#[test]
 fn swf_and_pbs_logs_are_imported() {
     let cluster = Cluster::start();
     cluster.write(

@@ -2,6 +2,7 @@
 
 mod backups;
 mod imports;
+mod listings;
 mod pages;
 mod reports;
 mod scrapes;

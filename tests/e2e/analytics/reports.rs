@@ -28,6 +28,11 @@ physics                 bob      120"
     );
     // Eight CPUs for 23 hours. Job 7 waited 50 minutes for one; job 10 is not known to have asked for any.
     assert_eq!(report(&cluster, "cluster utilization"), "muster|550|0|0|10440|50|11040");
+    // A past that was larger than this cluster.
+    cluster.ok("printf 'JobID|Start|End|NCPUS\n99|86400|172800|100' | muster import -");
+    let larger =
+        "TZ=UTC sreport -nP -t percent cluster utilization start=1970-01-02 end=1970-01-03 format=allocated,reported";
+    assert_eq!(cluster.ok(larger), "100.00%|100.00%");
     assert_eq!(
         report(&cluster, "-t hourper -T gres/gpu,mem user top topcount=1 format=login,tresname,used"),
         "daemon|gres/gpu|2(0.00%)\ndaemon|mem|1024(0.56%)"
@@ -80,8 +85,9 @@ fn suspensions_shrinking_outages_and_reservations_count_for_what_they_were() {
     let sizes =
         |job: u32| number(&format!("sreport -nP -t seconds job sizes jobs={job} start=now-1hour | cut -d'|' -f8"));
     let elapsed = number("sacct -nPXj 1 -o ElapsedRaw");
+    // Reports count the ticks of the clock during a suspension, which may be one more than its whole seconds.
     assert!(
-        (4 * (elapsed + before)..=4 * (elapsed + after)).contains(&sizes(1)),
+        (4 * (elapsed + before) - 8..=4 * (elapsed + after)).contains(&sizes(1)),
         "{} {elapsed} {before} {after}",
         sizes(1)
     );

@@ -19,6 +19,9 @@ fn the_views_come_as_a_table_csv_json_and_parquet() {
         json[0],
         serde_json::json!({"id": 9, "name": "=cmd()", "minus": -9, "live": false, "limit_seconds": null})
     );
+    let nested = cluster.ok(r#"muster sql --json "SELECT [1, 2] AS list, {a: 'b'} AS record""#);
+    assert_eq!(nested, "[\n  {\"list\": [1,2], \"record\": {\"a\":\"b\"}}\n]");
+    cluster.fails("muster sql 'SELECT 1' -o out.xlsx", "no format goes with .xlsx");
     cluster.ok("muster sql 'FROM usage' -o usage.parquet");
     let question = format!(
         "SELECT sum(cpu_seconds)::BIGINT, max(cpu_efficiency) FROM '{}' WHERE id < 11",
@@ -68,6 +71,7 @@ fn a_query_changes_nothing_reads_no_file_and_is_stopped_at_its_limits() {
         cluster.write("query", &query);
         let ran = cluster.run("muster sql - <query");
         assert!(ran.code == 1 && ran.out.is_empty() && ran.err.contains("Error"), "{query}: {ran:?}");
+        assert!(!ran.err.contains("CREATE TABLE"), "{query}: {ran:?}");
     }
     let slow = cluster.spawn("muster sql --timeout 2 'SELECT sum(hash(range)) FROM range(1000000000000)'");
     assert_eq!(cluster.ok("srun true; sacct -nPXj 11 -o State"), "COMPLETED");

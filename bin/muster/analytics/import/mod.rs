@@ -8,6 +8,7 @@ mod swf;
 mod values;
 
 use std::{
+    cmp::Ordering,
     fs::File,
     io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
@@ -25,6 +26,8 @@ use crate::slurm::fields::printable;
 const LINE_BYTES: u64 = 4 << 20;
 /// The lines in which a header or a first record is looked for.
 const PREAMBLE_LINES: usize = 1000;
+/// Of one record, as when its submit line has a whole script.
+const RECORD_LINES: usize = 1000;
 const NAMED_FAULTS: usize = 20;
 
 #[derive(clap::Args)]
@@ -42,6 +45,10 @@ trait Reader {
     fn columns(&self) -> (Vec<&'static str>, Vec<&'static str>);
     /// The line is not blank. An error is the line's fault.
     fn read(&mut self, line: &str, place: Place, outbox: &mut Outbox) -> Result<()>;
+    /// How the text compares with a whole record, if one may have line breaks in it.
+    fn measure(&self, _text: &str) -> Ordering {
+        Ordering::Equal
+    }
     /// Returns the lines that turn out to be bad only now.
     fn finish(&mut self, outbox: &mut Outbox) -> Vec<(Place, anyhow::Error)>;
 }
@@ -55,6 +62,8 @@ struct Importer<'a> {
     reading: Option<(Box<dyn Reader>, Outbox)>,
     /// The lines before the kind of the files was known.
     preamble: Vec<(String, Place)>,
+    /// The lines that may be the beginning of a record.
+    begun: Vec<(String, Place)>,
     faults: usize,
 }
 
@@ -65,7 +74,8 @@ pub fn run(Arguments { files, timezone }: Arguments) -> Result<()> {
     let bytes = files.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len() as usize).sum();
     let bar = if bytes > 0 { progress::bar(bytes) } else { progress::spinner("reading") };
     let zone = zone.unwrap_or_else(TimeZone::system);
-    let mut importer = Importer { files: &files, zone, reading: None, preamble: Vec::new(), faults: 0 };
+    let mut importer =
+        Importer { files: &files, zone, reading: None, preamble: Vec::new(), begun: Vec::new(), faults: 0 };
     for (number, path) in files.iter().enumerate() {
         let unreadable = || format!("cannot import {}", path.display());
         let file: Box<dyn Read> = if path == Path::new("-") {
@@ -102,16 +112,43 @@ impl Importer<'_> {
             }
             bytes.clear();
         }
+        while !self.begun.is_empty() {
+            self.give_up_joining()?;
+        }
         Ok(())
     }
 
+    fn read_record(&mut self, text: &str, place: Place) -> Result<()> {
+        let Some((reader, outbox)) = &mut self.reading else { return Ok(()) };
+        match reader.read(text, place, outbox) {
+            Ok(()) => return outbox.send_if_full(self.faults > 0),
+            Err(fault) => self.complain(place, &fault),
+        }
+        Ok(())
+    }
+
+    /// The first of the lines stands alone, and the others get another chance.
+    fn give_up_joining(&mut self) -> Result<()> {
+        let mut lines = std::mem::take(&mut self.begun).into_iter();
+        lines.next().map_or(Ok(()), |(line, place)| self.read_record(&line, place))?;
+        lines.try_for_each(|(line, place)| self.read_line(&line, place))
+    }
+
     fn read_line(&mut self, line: &str, place: Place) -> Result<()> {
-        if let Some((reader, outbox)) = &mut self.reading {
-            match reader.read(line, place, outbox) {
-                Ok(()) => return outbox.send_if_full(self.faults > 0),
-                Err(fault) => self.complain(place, &fault),
+        if let Some((reader, _)) = &self.reading {
+            if self.begun.is_empty() && reader.measure(line) != Ordering::Less {
+                return self.read_record(line, place);
             }
-            return Ok(());
+            self.begun.push((line.into(), place));
+            let (mut joined, first) = self.begun[0].clone();
+            for ((_, before), (line, own)) in self.begun.iter().tuple_windows() {
+                joined.extend(std::iter::repeat_n("\n", (own.1 - before.1) as usize).chain([&**line]));
+            }
+            return match reader.measure(&joined) {
+                Ordering::Less if self.begun.len() < RECORD_LINES => Ok(()),
+                Ordering::Equal => (self.begun.clear(), self.read_record(&joined, first)).1,
+                _ => self.give_up_joining(),
+            };
         }
         ensure!(self.preamble.len() < PREAMBLE_LINES, self.unknown_kind());
         self.preamble.push((line.into(), place));

@@ -1,6 +1,6 @@
 //! The output of `sacct -P` or `-p`, with its header: any columns in any order, and any delimiter.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, cmp::Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -103,13 +103,26 @@ impl Header {
     }
 
     /// `sacct` quotes nothing, but a spreadsheet that has saved its output does.
+    fn may_quote(&self) -> bool {
+        [",", ";", "\t"].contains(&&*self.delimiter) || self.line.starts_with('"')
+    }
+
+    /// The delimiter, if it is one byte and ends a field wherever this line has it.
+    fn lone_byte(&self, line: &str) -> Option<u8> {
+        let &[byte] = self.delimiter.as_bytes() else { return None };
+        (!self.may_quote() || !line.contains('"')).then_some(byte)
+    }
+
     fn split<'a>(&self, line: &'a str) -> Vec<Cow<'a, str>> {
         let (delimiter, mut fields, mut rest) = (&*self.delimiter, Vec::with_capacity(self.fields.len()), Some(line));
-        let may_quote = [",", ";", "\t"].contains(&delimiter) || self.line.starts_with('"');
-        if let ([byte], false) = (delimiter.as_bytes(), may_quote && line.contains('"')) {
-            fields.extend(line.split(|c| c == char::from(*byte)).map(Cow::from));
+        if let Some(byte) = self.lone_byte(line) {
+            let mut start = 0;
+            for end in line.bytes().positions(|own| own == byte).chain([line.len()]) {
+                fields.push(line[std::mem::replace(&mut start, end + 1)..end].into());
+            }
             return fields;
         }
+        let may_quote = self.may_quote();
         while let Some(text) = rest {
             let (field, after) = quoted(text, delimiter).filter(|_| may_quote).unwrap_or_else(|| {
                 text.split_once(delimiter).map_or((text.into(), None), |(field, after)| (field.into(), Some(after)))
@@ -124,7 +137,11 @@ impl Header {
         (line.job.uid, line.job.gid) = (Uid(NOBODY), NOBODY);
         for ((field, name), value) in self.fields.iter().zip(&self.names).zip(values) {
             if let Some(field) = field {
-                let value = if field.is_free && !field.names.contains("TRES") { value } else { value.trim_ascii() };
+                let value = if field.is_free && !matches!(field.names, "AllocTRES" | "ReqTRES" | "TRESUsageInTot") {
+                    value
+                } else {
+                    value.trim_ascii()
+                };
                 (!value.is_empty())
                     .then(|| (field.set)(&mut line, value, zone))
                     .transpose()
@@ -365,6 +382,15 @@ impl Reader for Listing {
             _ => self.strays.push((name, step, place)),
         }
         Ok(())
+    }
+
+    /// `sacct` prints a line break in a name or a submit line as it is. A line with no delimiter begins no record.
+    fn measure(&self, text: &str) -> Ordering {
+        let count = match self.header.lone_byte(text) {
+            Some(delimiter) => 1 + text.bytes().filter(|byte| *byte == delimiter).count(),
+            None => self.header.split(text).len(),
+        };
+        if count == 1 { Ordering::Equal } else { count.cmp(&self.header.fields.len()) }
     }
 
     fn finish(&mut self, outbox: &mut Outbox) -> Vec<(Place, anyhow::Error)> {

@@ -54,7 +54,9 @@ pub fn utilization(request: &mut Request) -> Result<()> {
         part("Idle", "Idle", |hour| hour.idle),
         part("OverCommitted", "Over Comm", |hour| hour.overcommitted),
         number("Reported", "Reported", unit.width(), |row: &Row| {
-            unit.show(&row.1, sum(row, |hour| hour.reported), row.0.saturating_mul((until - since) as u64))
+            // Imported jobs may have held more than this cluster has.
+            let reported = sum(row, |hour| hour.reported);
+            unit.show(&row.1, reported, row.0.saturating_mul((until - since) as u64).max(reported))
         }),
         text("TresName", "TRES Name", 14, |row: &Row| row.1.to_string()),
         number("TresCount CPUCount", "TRES Count", 10, |row: &Row| row.0.to_string()),
