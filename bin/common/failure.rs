@@ -3,7 +3,7 @@
 use std::{
     io::{self, Write},
     process::ExitCode,
-    sync::OnceLock,
+    sync::{Mutex, OnceLock, PoisonError},
 };
 
 /// A failure whose wording and exit code are Slurm's. Any other is printed as `NAME: error: …`.
@@ -36,6 +36,22 @@ macro_rules! say {
     ($($text:tt)*) => { $crate::failure::say(format!($($text)*)) };
 }
 
+static GAPS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// The answer lacks a part. The command goes on, and will not end well.
+pub fn warn_of_gap(text: String) {
+    let called = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    say!("{}: warning: {text}", called.file_name().unwrap_or_default().display());
+    let mut gaps = GAPS.lock().unwrap_or_else(PoisonError::into_inner);
+    if !gaps.contains(&text) {
+        gaps.push(text);
+    }
+}
+
+pub fn gaps() -> Vec<String> {
+    GAPS.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
 const BROKEN_PIPE: u8 = 141;
 /// Stands for the code of a command that gave up because of `--immediate`.
 pub const IMMEDIATE: u8 = 254;
@@ -58,11 +74,13 @@ pub fn report(command: &str, problem: &anyhow::Error) -> u8 {
 
 pub fn exit_code(command: &str, result: anyhow::Result<u8>) -> ExitCode {
     let chosen = |variable| std::env::var(variable).ok()?.parse().ok();
-    ExitCode::from(result.unwrap_or_else(|problem| match report(command, &problem) {
-        IMMEDIATE => chosen("SLURM_EXIT_IMMEDIATE").unwrap_or(1),
-        code @ (1 | 255) if ["sbatch", "srun", "salloc"].contains(&command) => {
-            chosen("SLURM_EXIT_ERROR").unwrap_or(code)
+    ExitCode::from(result.map(|code| code.max(u8::from(!gaps().is_empty()))).unwrap_or_else(|problem| {
+        match report(command, &problem) {
+            IMMEDIATE => chosen("SLURM_EXIT_IMMEDIATE").unwrap_or(1),
+            code @ (1 | 255) if ["sbatch", "srun", "salloc"].contains(&command) => {
+                chosen("SLURM_EXIT_ERROR").unwrap_or(code)
+            }
+            code => code,
         }
-        code => code,
     }))
 }

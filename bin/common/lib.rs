@@ -6,4 +6,5 @@ pub mod locate;
 pub mod manual;
 pub mod options;
 pub mod progress;
+pub mod sites;
 pub mod users;

@@ -1,6 +1,6 @@
 //! Which cluster a command talks to, and how.
 
-use std::{env, path::PathBuf, time::Duration};
+use std::{env, path::PathBuf, sync::OnceLock, time::Duration};
 
 use anyhow::{Result, bail};
 use muster_bus::{
@@ -10,9 +10,13 @@ use muster_bus::{
 use muster_schemas::{
     api::scheduler::Reconfigure,
     directory::{self, ClusterDir},
+    environment::WORKING_CLUSTER,
+    ids::Name,
 };
 
 const SYSTEM_DIR: &str = "/var/lib/muster";
+
+static AIM: OnceLock<(Option<Name>, bool)> = OnceLock::new();
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -52,8 +56,17 @@ pub fn connect_to(dir: &ClusterDir) -> Result<Client> {
     Ok(Client::connect(dir, transport, grace)?)
 }
 
+/// To the site that the command is aimed at.
 pub fn connect() -> Result<Client> {
-    connect_to(&cluster())
+    let mut client = connect_to(&cluster())?;
+    let inherited = || (env::var(WORKING_CLUSTER).ok().filter(|site| !site.is_empty()).map(Name::from), false);
+    (client.site, client.outlasts_outages) = AIM.get().cloned().unwrap_or_else(inherited);
+    Ok(client)
+}
+
+/// The command's further connections go where this one does.
+pub fn aim_like(client: &Client) {
+    AIM.get_or_init(|| (client.site.clone(), client.outlasts_outages));
 }
 
 /// A scheduler on the head reads `slurm.conf` itself. Where it may be on a standby, the head sends what the file says.
@@ -64,7 +77,7 @@ pub fn reconfiguration(dir: &ClusterDir) -> Result<Reconfigure> {
 
 pub fn reconfigure() -> Result<()> {
     let dir = cluster();
-    connect_to(&dir)?.call(&reconfiguration(&dir)?)?;
+    connect()?.call(&reconfiguration(&dir)?)?;
     muster_host::roles::reload(&dir, &directory::Role::Supervisor);
     Ok(())
 }

@@ -180,6 +180,8 @@ fn is_off(value: &str) -> bool {
 }
 
 const OPERANDS: &str = "operands";
+/// Those that are not of one command alone.
+const SHARED_VARIABLES: [&str; 2] = ["SLURM_HINT", "SLURM_CLUSTERS"];
 
 impl<T> Command<T> {
     /// For a command that only asks or tells the cluster something.
@@ -201,17 +203,23 @@ impl<T> Command<T> {
     }
 
     fn variable_names(&self, row: &Opt<T>) -> impl Iterator<Item = String> {
-        row.variables.iter().filter(|name| self.is_own_variable(name)).map(|name| name.replace('*', self.prefix))
+        row.variables
+            .iter()
+            .filter(|name| self.is_own_variable(name))
+            .map(|name| name.replace('*', self.prefix))
+            .unique()
     }
 
     fn is_own_variable(&self, name: &str) -> bool {
-        name.starts_with('*') || name == "SLURM_HINT" || name.replace("SRUN_", "SLURM_").starts_with(self.prefix)
+        name.starts_with('*')
+            || SHARED_VARIABLES.contains(&name)
+            || name.replace("SRUN_", "SLURM_").starts_with(self.prefix)
     }
 
     /// For a table that several commands share: applies the input variables. `source` says where the value of each is, if anywhere.
     pub fn read_variables(&self, options: &mut T, source: impl Fn(String) -> Option<String>) -> Result<()> {
         let is_relevant =
-            |name: &str| name.starts_with(self.prefix) || name.starts_with("SRUN_") || name == "SLURM_HINT";
+            |name: &str| name.starts_with(self.prefix) || name.starts_with("SRUN_") || SHARED_VARIABLES.contains(&name);
         let set: Vec<(String, OsString)> = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok().filter(|name| is_relevant(name))?, value)))
             .collect();

@@ -21,7 +21,7 @@ use nix::sys::signal::{SigSet, Signal};
 #[derive(Parser)]
 #[command(version, allow_missing_positional = true)]
 struct Arguments {
-    /// supervisor, nats, gateway, scheduler or web
+    /// supervisor, nats, gateway, scheduler, web, links or federation
     role: Option<Role>,
     dir: PathBuf,
     /// Instead of taking a role, join under this name with the invitation on standard input
@@ -45,7 +45,8 @@ fn main() -> ExitCode {
     let dir = ClusterDir(dir);
     daemon::run(&role, &dir, |lock| match role {
         Role::Supervisor => supervisor::run(&dir),
-        Role::Nats => nats::exec(&dir, lock),
+        Role::Nats => nats::exec(&nats::prepare(&dir)?, lock),
+        Role::Links => nats::exec(&muster_federation::server::prepare(&dir)?, lock),
         _ => daemon::act(start_actors(role.clone(), dir.clone())),
     })
 }
@@ -65,6 +66,7 @@ async fn start_actors(role: Role, dir: ClusterDir) -> Result<()> {
     match role {
         Role::Scheduler => muster_scheduler::start(bus, dir).await,
         Role::Web => muster_web::start(bus, dir).await,
+        Role::Federation => muster_federation::start(bus, dir, &credential.site).await,
         other => bail!("musterd cannot be a {}", other.kind()),
     }
 }

@@ -1,6 +1,11 @@
 //! Becomes nats-server, which keeps this process's id and its lock.
 
-use std::{fs::File, os::unix::process::CommandExt, process::Command};
+use std::{
+    fs::File,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use muster_bus::{certificates, identity::Authority, mending, seat::Seat};
@@ -8,16 +13,19 @@ use muster_host::files;
 use muster_schemas::directory::ClusterDir;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
-pub fn exec(dir: &ClusterDir, lock: &File) -> Result<()> {
+/// Returns the path of the configuration of the cluster's own server.
+pub fn prepare(dir: &ClusterDir) -> Result<PathBuf> {
     let seat = Seat::load(dir)?;
     let room = files::room(&seat.journal_dir()).or_else(|_| files::room(&dir.state("")))?;
     ensure!(room >= mending::ROOM_TO_START_BYTES, "the disk of {} is full", seat.journal_dir().display());
     let (listens, authority) = (seat.endpoint.listens, Authority::of(seat)?);
     if listens {
-        certificates::create_authority_if_missing(dir)?;
-        certificates::certify_server(dir, &authority.address()?.host)?;
+        certificates::certify_server(dir, &authority.address()?.host, certificates::SERVER_FILE)?;
     }
-    let config = authority.write_server_config()?;
+    authority.write_server_config()
+}
+
+pub fn exec(config: &Path, lock: &File) -> Result<()> {
     let program = muster_host::nats::find()?;
     fcntl(lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
     // Go's idle threads spin, on the very cores that the daemons which it has just woken need.

@@ -48,6 +48,8 @@ impl Run {
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
+    /// Set by a command, which may list several sites' records together.
+    pub cluster: String,
     pub id: JobId,
     pub attempt: u32,
     /// Zero for the cluster's own jobs. For those from elsewhere, it tells apart the jobs that have one id.
@@ -222,6 +224,7 @@ impl JobRecord {
             JobState::Preempted => "A more urgent job needed its resources.".into(),
             JobState::Deadline => "It could no longer end by its deadline.".into(),
             JobState::Requeued => "It was requeued.".into(),
+            JobState::Revoked => "It ran at another site.".into(),
             _ if exit.signal > 0 => format!("{what} was killed by signal {}.", exit.signal),
             _ => format!("{what} exited with {}.", exit.code),
         }
@@ -232,6 +235,7 @@ impl JobRecord {
         let streams = spec.batch.as_ref().map(|batch| &batch.streams);
         let file = |stream: Option<&Stream>| stream.map(Stream::file_name).unwrap_or_default().to_owned();
         Self {
+            cluster: String::new(),
             id: job.id,
             attempt: job.attempt,
             origin: 0,

@@ -11,7 +11,7 @@ use crate::{
     text::{Invalid, digits},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {
     /// It has started, or was cancelled.
     After,

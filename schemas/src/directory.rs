@@ -19,6 +19,9 @@ pub enum Role {
     Scheduler,
     Accounting,
     Web,
+    /// A second nats-server, which holds the links to other sites and nothing else.
+    Links,
+    Federation,
     Node(Name),
     Keeper(Name),
 }
@@ -26,6 +29,8 @@ pub enum Role {
 impl Role {
     const SINGLE: [Self; 6] =
         [Self::Supervisor, Self::Nats, Self::Gateway, Self::Scheduler, Self::Accounting, Self::Web];
+    /// The head runs these once it has invited or joined another site.
+    pub const OF_FEDERATION: [Self; 2] = [Self::Links, Self::Federation];
 
     /// What the head's supervisor keeps running. Each node daemon starts its own keeper.
     pub fn supervised(nodes: impl Iterator<Item = Name>) -> Vec<Self> {
@@ -40,6 +45,8 @@ impl Role {
             Self::Scheduler => "scheduler",
             Self::Accounting => "accounting",
             Self::Web => "web",
+            Self::Links => "links",
+            Self::Federation => "federation",
             Self::Node(_) => "node",
             Self::Keeper(_) => "keeper",
         }
@@ -67,7 +74,7 @@ impl std::str::FromStr for Role {
         match text.split_once('-') {
             Some(("node", name)) => Some(Self::Node(name.into())),
             Some(("keeper", name)) => Some(Self::Keeper(name.into())),
-            _ => Self::SINGLE.into_iter().find(|role| role.kind() == text),
+            _ => Self::SINGLE.into_iter().chain(Self::OF_FEDERATION).find(|role| role.kind() == text),
         }
         .ok_or_else(|| Self::Err::new("role", text))
     }
@@ -81,6 +88,8 @@ impl ClusterDir {
     pub const PUBLIC: [&str; 6] = ["", "etc", "bin", "run", "spool", "profile"];
     pub const PRIVATE: [&str; 3] = ["state", "log", "run/private"];
     pub const GATEWAY_SOCKET: &str = "gateway.sock";
+    /// In `state/`: the links to other sites.
+    pub const FEDERATION: &str = "federation";
 
     /// The cluster whose configuration this is.
     pub fn of_config(path: &Path) -> Option<Self> {

@@ -29,7 +29,10 @@ const JOB_PREFIXES: [&str; 8] = [
     "SLURM_NTASKS",
     "SLURM_STEP",
 ];
-const JOB_NAMES: [&str; 21] = [
+/// `salloc` sets this when its allocation is at another site, and the commands in its shell go there.
+pub const WORKING_CLUSTER: &str = "SLURM_WORKING_CLUSTER";
+const JOB_NAMES: [&str; 22] = [
+    WORKING_CLUSTER,
     "SLURM_CPUS_PER_GPU",
     "SLURM_SHARDS_ON_NODE",
     "SLURM_TRES_BIND",

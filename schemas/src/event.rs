@@ -45,6 +45,7 @@ pub enum Change {
         inventory: Inventory,
     },
     Hosts(crate::hosts::HostChange),
+    Federation(crate::federation::FederationChange),
     NodeSilent {
         node: Name,
     },

@@ -34,6 +34,11 @@ impl Address {
     pub fn for_peers(&self) -> Self {
         Self { host: self.host.clone(), port: self.port.saturating_add(1) }
     }
+
+    /// Other sites call the one after that.
+    pub fn for_sites(&self) -> Self {
+        self.for_peers().for_peers()
+    }
 }
 
 impl std::fmt::Display for Address {

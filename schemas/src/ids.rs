@@ -34,7 +34,7 @@ macro_rules! number_ids {
 }
 
 number_ids! {
-    /// A lone site counts from 1; the upper bits are left for a site's number.
+    /// A lone site counts from 1. In a federation, the billions are the site's number.
     JobId(u64);
     Uid(u32);
     /// Drawn by a client, so that a request sent twice makes one job or step.

@@ -13,6 +13,7 @@ pub mod environment;
 pub mod errand;
 pub mod event;
 pub mod facts;
+pub mod federation;
 pub mod gres;
 pub mod hosts;
 pub mod ids;

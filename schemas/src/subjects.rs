@@ -11,6 +11,7 @@ pub enum Service {
     Scheduler,
     Accounting,
     Web,
+    Federation,
     Steps(Name),
     Profiler(Name),
 }
@@ -22,6 +23,7 @@ impl Service {
             Self::Scheduler => format!("scheduler.{verb}"),
             Self::Accounting => format!("accounting.{verb}"),
             Self::Web => format!("web.{verb}"),
+            Self::Federation => format!("federation.{verb}"),
             Self::Steps(node) => format!("steps.{}.{verb}", token(node)),
             Self::Profiler(node) => format!("profiler.{}.{verb}", token(node)),
         }
@@ -34,6 +36,7 @@ impl std::fmt::Display for Service {
             Self::Scheduler => f.write_str("scheduler"),
             Self::Accounting => f.write_str("accounting"),
             Self::Web => f.write_str("web server"),
+            Self::Federation => f.write_str("federation daemon"),
             Self::Steps(node) | Self::Profiler(node) => write!(f, "node {node}"),
         }
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{Signal, kill},
+    sys::signal::{SigHandler, Signal, kill, signal},
     unistd::{Pid, geteuid},
 };
 use tempfile::TempDir;
@@ -120,6 +120,9 @@ impl Cluster {
         shell.args(["-o", "pipefail", "-ec", script]).current_dir(self.home.path()).env_clear();
         shell.env("PATH", path).env("HOME", self.home.path()).env("MUSTER_TRANSPORT", self.transport);
         shell.env("SLURM_CONF", self.path("cluster/etc/slurm.conf"));
+        // A shell ignores this in what it starts in the background, which may be the tests.
+        // SAFETY: it is one system call.
+        unsafe { shell.pre_exec(|| Ok(signal(Signal::SIGINT, SigHandler::SigDfl).map(drop)?)) };
         if let Some(uid) = user {
             shell.uid(uid).gid(uid);
         }

@@ -165,6 +165,11 @@ pub struct Host<'a> {
 }
 
 impl Host<'_> {
+    /// The process that holds its namespaces.
+    pub fn pid(&self) -> u32 {
+        self.holder.0.id()
+    }
+
     pub fn user(self, user: u32) -> Self {
         Self { user, ..self }
     }

@@ -35,7 +35,8 @@ const VIEWS: [View; 3] = [
         name: "jobs",
         mentions: &["jobs", "usage"],
         select: include_str!("../views/jobs.sql"),
-        ended: "ended_jobs",
+        // A job that ran at another site counts there.
+        ended: "(FROM ended_jobs WHERE state <> 'REVOKED')",
         live: Some("live_jobs"),
     },
     View {

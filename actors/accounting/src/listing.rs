@@ -344,6 +344,9 @@ fn sifted<'a>(found: &'a Found, query: &QueryJobs) -> Vec<Entry<'a>> {
             let gives_way = earlier.gives_way_to(later, !query.filter.jobs.is_empty());
             gives_way.then(|| std::mem::swap(earlier, later)).is_some()
         });
+        // Another site has the job.
+        let shows_revoked = query.filter.states.contains(&JobState::Revoked);
+        jobs.retain(|job| shows_revoked || job.row.text(5) != JobState::Revoked.name());
     }
     let nodes: HashSet<&Name> = query.filter.nodes.iter().collect();
     let ran_there = |job: &Entry| {

@@ -46,14 +46,20 @@ impl Bus {
         tokio::time::timeout(patience, whole).await.ok()
     }
 
+    /// Once. The reply goes to what follows the uid in the user's inbox.
+    pub async fn send_as(&self, uid: Uid, route: &str, reply: String, payload: Bytes) -> Result<(), Refusal> {
+        let sent =
+            self.client.publish_with_reply(self.subjects.api(uid, route), self.subjects.inbox(uid, reply), payload);
+        sent.await.map_err(|problem| Refusal::Failed(problem.to_string()))
+    }
+
     async fn exchange(&self, uid: Uid, service: &Service, verb: &str, payload: Bytes) -> Result<Bytes, Refusal> {
-        let inbox = self.subjects.inbox(uid, format!("call.{:x}", crate::secret_number()));
-        let subject = self.subjects.api(uid, &service.route(verb));
+        let (route, name) = (service.route(verb), format!("call.{:x}", crate::secret_number()));
+        let inbox = self.subjects.inbox(uid, &name);
         let mut replies =
             self.subscribe(inbox.clone()).await.map_err(|problem| Refusal::Failed(problem.to_string()))?;
         loop {
-            let sent = self.client.publish_with_reply(subject.clone(), inbox.clone(), payload.clone());
-            sent.await.map_err(|problem| Refusal::Failed(problem.to_string()))?;
+            self.send_as(uid, &route, name.clone(), payload.clone()).await?;
             match tokio::time::timeout(REPEAT, replies.next()).await {
                 Ok(Some(reply)) if reply.status.is_none() && *reply.subject == *inbox => return Ok(reply.payload),
                 _ => tokio::time::sleep(UNHEARD_PAUSE).await,

@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::stored;
 
 /// Every controller's certificate has this name, so that clients need not know which one they reach.
-pub(crate) const SERVER_NAME: &str = "muster";
+pub const SERVER_NAME: &str = "muster";
 pub(crate) const FILE: &str = "authority";
 /// A controller's certificate and key.
-pub(crate) const SERVER_FILE: &str = "server.pem";
+pub const SERVER_FILE: &str = "server.pem";
 
 #[derive(Serialize, Deserialize)]
 struct Kept {
@@ -39,7 +39,7 @@ pub(crate) fn trust(dir: &ClusterDir, certificate: &str) -> Result<()> {
     Ok(fs::set_permissions(dir.authority(), fs::Permissions::from_mode(0o644))?)
 }
 
-pub fn create_authority_if_missing(dir: &ClusterDir) -> Result<()> {
+fn create_authority_if_missing(dir: &ClusterDir) -> Result<()> {
     if !dir.state(FILE).exists() {
         let key = KeyPair::generate_for(&PKCS_ED25519)?;
         let certificate = authority_facts().self_signed(&key)?.pem();
@@ -49,13 +49,14 @@ pub fn create_authority_if_missing(dir: &ClusterDir) -> Result<()> {
 }
 
 /// Controllers check each other's by address, and show theirs both as client and as server.
-pub fn certify_server(dir: &ClusterDir, host: &str) -> Result<()> {
+pub fn certify_server(dir: &ClusterDir, host: &str, file: &str) -> Result<()> {
+    create_authority_if_missing(dir)?;
     let issuer = Issuer::new(authority_facts(), KeyPair::from_pem(&stored::load::<Kept>(dir, FILE)?.key)?);
     let mut facts = CertificateParams::new([SERVER_NAME.into(), host.into()])?;
     facts.distinguished_name.push(DnType::CommonName, SERVER_NAME.to_owned() + " controller");
     facts.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
     let key = KeyPair::generate_for(&PKCS_ED25519)?;
     let parts = [facts.signed_by(&key, &issuer)?.pem(), key.serialize_pem()];
-    files::write_durably(&dir.state(SERVER_FILE), &parts.each_ref().map(String::as_bytes))
+    files::write_durably(&dir.state(file), &parts.each_ref().map(String::as_bytes))
         .context("cannot write the server's certificate")
 }

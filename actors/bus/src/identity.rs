@@ -208,6 +208,10 @@ impl Authority {
                 let heard = [subjects.api("*", &Service::Web.route("*")), subjects.inbox("*", "call.*")];
                 permissions(&asked.chain([subjects.inbox("*", ">")]).collect::<Vec<_>>(), &heard)
             }
+            Role::Federation => {
+                let heard = [subjects.api("*", &Service::Federation.route("*")), subjects.inbox("*", ">")];
+                permissions(&[subjects.api("*", ">"), subjects.inbox("*", ">")], &heard)
+            }
             Role::Node(name) => {
                 let (said, heard) = self.node_subjects(name);
                 permissions(&said, &heard)

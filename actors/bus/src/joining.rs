@@ -14,7 +14,7 @@ use muster_schemas::{
     ids::{Digest, Name, Uid},
 };
 use nkeys::KeyPair;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Bus, certificates,
@@ -46,21 +46,30 @@ fn check_of(body: &str) -> String {
     format!("{:.CHECK_LENGTH$}", Digest::of(body.as_bytes()).to_string())
 }
 
+/// An invitation as one word.
+pub fn seal(prefix: &str, value: &impl Serialize) -> String {
+    let body = URL_SAFE_NO_PAD.encode(codec::encode(value));
+    format!("{prefix}{body}{}", check_of(&body))
+}
+
+/// Mail and terminals break long lines, and people paste the whole command.
+pub fn unseal<T: DeserializeOwned>(prefix: &str, text: &str, maker: &str) -> Result<T> {
+    let text: String = text.split_whitespace().collect();
+    let (_, rest) = text.split_once(prefix).with_context(|| format!("this is no invitation: `{maker}` prints one"))?;
+    let parts = rest.split_at_checked(rest.len().saturating_sub(CHECK_LENGTH));
+    let (body, _) = parts
+        .filter(|(body, check)| check_of(body) == *check)
+        .context("the invitation is cut short or altered: copy the whole line")?;
+    Ok(codec::decode(&URL_SAFE_NO_PAD.decode(body)?)?)
+}
+
 impl Ticket {
     pub(crate) fn text(&self) -> String {
-        let body = URL_SAFE_NO_PAD.encode(codec::encode(self));
-        format!("{PREFIX}{body}{}", check_of(&body))
+        seal(PREFIX, self)
     }
 
-    /// Mail and terminals break long lines, and people paste the whole command.
     pub fn parse(text: &str) -> Result<Self> {
-        let text: String = text.split_whitespace().collect();
-        let (_, rest) = text.split_once(PREFIX).context("this is no invitation: `muster invite` prints one")?;
-        let parts = rest.split_at_checked(rest.len().saturating_sub(CHECK_LENGTH));
-        let (body, _) = parts
-            .filter(|(body, check)| check_of(body) == *check)
-            .context("the invitation is cut short or altered: copy the whole line")?;
-        Ok(codec::decode(&URL_SAFE_NO_PAD.decode(body)?)?)
+        unseal(PREFIX, text, "muster invite")
     }
 }
 

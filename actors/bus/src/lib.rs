@@ -28,6 +28,6 @@ pub use connection::{Bus, Outgoing};
 pub use service::{Request, Responder};
 
 /// For what must not be guessed, such as a reply subject: a compute host may publish to any that it knows.
-fn secret_number() -> u64 {
+pub fn secret_number() -> u64 {
     getrandom::u64().expect("the kernel gives random numbers")
 }

@@ -54,16 +54,24 @@ impl Endpoint {
         stored::save(dir, Self::FILE, self)
     }
 
-    /// Finds a free port below those that the kernel hands to clients. Root takes a privileged
-    /// one, so that no user can pose as the server while it restarts.
     pub fn on_loopback(site: &str) -> Result<Self> {
-        let tries = |range: std::ops::Range<u16>| (0..200).map(move |_| fastrand::u16(range.clone()));
-        let privileged = tries(640..990).filter(|_| nix::unistd::geteuid().is_root());
-        let is_free = |port: &u16| std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok();
-        let port = privileged.chain(tries(10_000..32_000)).find(is_free).context("found no free port on loopback")?;
-        let address = Address { host: Ipv4Addr::LOCALHOST.to_string(), port };
+        // Root takes a privileged port, so that no user can pose as the server while it restarts.
+        let privileged = nix::unistd::geteuid().is_root().then(|| free_address_in(640..990).ok()).flatten();
+        let address = privileged.map_or_else(free_address, Ok)?;
         Ok(Self { site: site.into(), address, listens: false, membership: None })
     }
+}
+
+/// On loopback, with a port below those that the kernel hands to clients.
+pub fn free_address() -> Result<Address> {
+    free_address_in(10_000..32_000)
+}
+
+fn free_address_in(ports: std::ops::Range<u16>) -> Result<Address> {
+    let is_free = |port: &u16| std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok();
+    let port =
+        (0..200).map(|_| fastrand::u16(ports.clone())).find(is_free).context("found no free port on loopback")?;
+    Ok(Address { host: Ipv4Addr::LOCALHOST.to_string(), port })
 }
 
 /// In `run/`, for every user to read.
@@ -161,7 +169,9 @@ impl Seat {
                 let is_unplaced = !listens && node.address.is_empty();
                 (node.is_on_head() || is_unplaced || *node.name == own_name) && !has_joined(&node.name)
             });
-            return Role::supervised(here.map(|node| node.name.clone()));
+            let of_federation =
+                Role::OF_FEDERATION.into_iter().filter(|_| self.dir.state(ClusterDir::FEDERATION).exists());
+            return Role::supervised(here.map(|node| node.name.clone())).into_iter().chain(of_federation).collect();
         };
         let roles = [
             (Role::Nats, self.has_peers()),

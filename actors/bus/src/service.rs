@@ -110,6 +110,11 @@ impl Responder {
         self.reply_with(result)
     }
 
+    /// For a service that only passes the request on, and lets its repeats through by dropping this.
+    pub fn reply_subject(&self) -> &str {
+        &self.claim.reply
+    }
+
     pub fn refuse(self, refusal: Refusal) -> Outgoing {
         self.reply_with::<()>(Err(refusal))
     }

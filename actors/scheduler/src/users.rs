@@ -19,7 +19,10 @@ const CACHE_LIFE: Duration = Duration::from_secs(60);
 const CACHE_SIZE: usize = 10_000;
 
 #[derive(Default)]
-pub struct Users(HashMap<(Uid, u32), (Account, Instant)>);
+pub struct Users {
+    accounts: HashMap<(Uid, u32), (Account, Instant)>,
+    uids: HashMap<String, (Uid, Instant)>,
+}
 
 impl Users {
     /// One who has no account may still look, and is in no group.
@@ -28,16 +31,29 @@ impl Users {
             .unwrap_or_else(|_| Account { owner: Owner { uid, ..Owner::default() }, groups: [].into() })
     }
 
+    /// Another site's users come by their names.
+    pub fn named(&mut self, name: &str) -> Option<Account> {
+        if let Some(&(uid, _)) = self.uids.get(name).filter(|(_, since)| since.elapsed() < CACHE_LIFE) {
+            return self.account(uid, u32::MAX).ok();
+        }
+        if self.uids.len() >= CACHE_SIZE {
+            self.uids.clear();
+        }
+        let uid = Uid(User::from_name(name).ok()??.uid.as_raw());
+        self.uids.insert(name.into(), (uid, Instant::now()));
+        self.account(uid, u32::MAX).ok()
+    }
+
     /// The job runs in the group `gid` if the user is a member, as after `newgrp`.
     pub fn account(&mut self, uid: Uid, gid: u32) -> Result<Account, Refusal> {
-        if let Some((account, _)) = self.0.get(&(uid, gid)).filter(|(_, since)| since.elapsed() < CACHE_LIFE) {
+        if let Some((account, _)) = self.accounts.get(&(uid, gid)).filter(|(_, since)| since.elapsed() < CACHE_LIFE) {
             return Ok(account.clone());
         }
-        if self.0.len() >= CACHE_SIZE {
-            self.0.clear();
+        if self.accounts.len() >= CACHE_SIZE {
+            self.accounts.clear();
         }
         let account = look_up(uid, Gid::from_raw(gid))?;
-        self.0.insert((uid, gid), (account.clone(), Instant::now()));
+        self.accounts.insert((uid, gid), (account.clone(), Instant::now()));
         Ok(account)
     }
 }

@@ -1,5 +1,6 @@
 //! `muster sql`, `top`, `report`, `import`, `backup` and `restore`.
 
+mod across;
 mod backup;
 mod import;
 pub mod report;
@@ -51,7 +52,9 @@ fn patiently<C: Call>(client: &mut Client, call: &C, doing: &'static str) -> Res
         match client.next_answer(Some(Instant::now() + Duration::from_millis(300)))? {
             Some(answer) if answer.ticket == ticket => return Ok(answer.decode::<C>()?),
             _ if asked.elapsed() > Duration::from_secs(20) => {
-                muster::locate::connect()?.call(&PingAccounting {})?;
+                let mut other = muster::locate::connect()?;
+                other.site = client.site.clone();
+                other.call(&PingAccounting {})?;
                 asked = Instant::now();
             }
             _ => spinner.tick(),

@@ -52,7 +52,7 @@ pub fn histories(client: &mut Client, job: &JobRecord) -> Result<Vec<PartHistory
 pub fn run(Arguments { job: selector, output }: Arguments) -> Result<()> {
     ensure!(selector.step.is_none(), "give a job, not a step");
     let mut client = locate::connect()?;
-    let records = client.call(&QueryJobs::about(&selector))?;
+    let records = muster::sites::records(&mut client, &QueryJobs::about(&selector))?;
     let job = records.find(&selector).with_context(|| format!("there is no job {selector}"))?;
     let (histories, zone) = (&histories(&mut client, job)?, &jiff::tz::TimeZone::system());
     let page = Report { cluster: &records.cluster, job, histories, now: Time::now(), zone, is_served: false }.page();

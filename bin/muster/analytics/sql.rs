@@ -15,7 +15,7 @@ use muster_schemas::{
     text::saved_text,
 };
 
-use super::{deliver, patiently};
+use super::{across, deliver, patiently};
 use crate::slurm::fields::{layout::pad, printable};
 
 #[derive(clap::Args)]
@@ -44,6 +44,9 @@ pub struct Output {
     /// Stop the query after so many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=i64::from(Sql::MAX_SECONDS)))]
     timeout: u32,
+    /// Ask each of these sites, or all; the rows follow each other, after a column `cluster`
+    #[arg(short = 'M', long, value_name = "NAMES")]
+    clusters: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -90,8 +93,12 @@ impl Output {
         // A zone that has no name is known at least by its present offset.
         let hours = || -zone.to_offset(jiff::Timestamp::now()).seconds() / 3600;
         let zone = zone.iana_name().map_or_else(|| format!("Etc/GMT{:+}", hours()), String::from);
-        let table =
-            patiently(&mut locate::connect()?, &Sql { query, zone, seconds: self.timeout, as_parquet }, "asking")?;
+        let (mut client, call) = (locate::connect()?, Sql { query, zone, seconds: self.timeout, as_parquet });
+        let table = match self.clusters.as_ref().map(|names| across::ask(&mut client, names, &call)).transpose()? {
+            None => patiently(&mut client, &call, "asking")?,
+            Some(tables) if as_parquet => return across::write_dataset(self.output.as_deref(), &tables),
+            Some(tables) => across::stacked(tables)?,
+        };
         deliver(self.output.as_deref(), |out| match &table {
             Table::Parquet(bytes) => out.write_all(bytes),
             Table::Rows(sheet, kinds) if format == Format::Table => print_table(out, sheet, kinds),

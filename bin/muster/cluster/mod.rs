@@ -3,6 +3,7 @@
 mod check;
 mod down;
 mod events;
+mod federate;
 mod hosts;
 mod manual;
 mod restart;
@@ -54,6 +55,9 @@ enum Verb {
     },
     /// List the hosts that have joined
     Hosts,
+    /// Link this cluster with others, so that they share jobs
+    #[command(subcommand)]
+    Federate(federate::Verb),
     /// Restart this host's daemons one at a time, as after an upgrade; jobs run on
     Restart {
         dir: Option<PathBuf>,
@@ -112,6 +116,7 @@ pub fn run() -> Result<u8> {
         Verb::Join(mut joining) => hosts::join(&new_or_existing(joining.dir.take())?, joining)?,
         Verb::Revoke { names, invitations } => hosts::revoke(names, invitations)?,
         Verb::Hosts => hosts::list()?,
+        Verb::Federate(verb) => federate::run(verb)?,
         Verb::Restart { dir, only } => restart::run(&existing(dir)?, &only)?,
         Verb::Env { dir } => {
             let dir = existing(dir)?;

@@ -127,6 +127,9 @@ impl Health {
         let unknown = here.iter().filter_map(Role::node).find(|name| !has_line(name));
         self.problems
             .extend(unknown.map(|name| format!("the scheduler does not have the node {name} yet: the head adds it")));
+        let absent =
+            Role::OF_FEDERATION.iter().filter(|role| here.contains(role) && roles::holder(dir, role).is_none());
+        self.problems.extend(absent.map(|role| format!("the {role} is not running")));
         if matters(&Role::Web) {
             match client.call(&GetLink {}) {
                 Ok(link) => {

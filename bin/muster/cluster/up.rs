@@ -60,7 +60,7 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes, listen: Option<Address>) -> Result
         muster_host::nats::find()?;
     }
     let dir = &make_directories(dir)?;
-    let _turn = take_turn(dir)?;
+    let turn = take_turn(dir)?;
     let revision = configure::revise(dir, wishes)?;
     let (config, site) = (&revision.config, &revision.config.settings.cluster_name);
     let mut found_running = roles::known(dir)?;
@@ -74,6 +74,11 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes, listen: Option<Address>) -> Result
         ensure!(!is_changed || !was_running, "{what} can change only while the cluster is down");
         ensure!(!is_changed || !has_hosts, "{what} cannot change once a host has joined");
     }
+    let is_federated = dir.state(ClusterDir::FEDERATION).exists();
+    ensure!(
+        !is_renamed || !is_federated,
+        "other sites know this one by its ClusterName: `muster federate leave` comes first"
+    );
     if !was_running {
         Authority::create_if_missing(dir)?;
         endpoint.save(dir)?;
@@ -89,6 +94,11 @@ pub fn run(dir: &ClusterDir, wishes: &Wishes, listen: Option<Address>) -> Result
             let scheduler_failed = dir.failure_mark(&Role::Scheduler).exists();
             let is_unused = |keeper: &Role| scheduler_failed && !found_running.contains(keeper);
             down::stop_daemons(dir, |role| !matches!(role, Role::Keeper(_)) || is_unused(role))?;
+            // Another cluster has taken the port since it was chosen.
+            if !endpoint.listens && std::net::TcpListener::bind(endpoint.address.to_string()).is_err() {
+                drop(turn);
+                return run(dir, wishes, None);
+            }
         }
         return Err(problem);
     }

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use muster::locate;
+use muster::{locate, sites};
 use muster_bus::client::{CallError, Client};
 use muster_schemas::{
     api::{
         Refusal,
-        accounting::QueryJobs,
+        accounting::{PingAccounting, QueryJobs},
         events::AwaitEvents,
         scheduler::{AwaitJob, Filter, ListJobs, Until},
     },
@@ -41,7 +41,9 @@ pub fn run(jobs: &[Selector]) -> Result<u8> {
     // A mistyped id must not show only after the others have run for hours.
     let unknown = client.call(&ListJobs { filter: of(jobs), ..ListJobs::default() })?.unknown;
     unknown.first().map_or(Ok(()), |job| Err(anyhow::anyhow!("there is no job {job}")))?;
+    let aim = client.site.clone();
     for (place, job) in jobs.iter().enumerate() {
+        client.site = aim.clone();
         let progress = muster::progress::bar(jobs.len());
         progress.set_position(place as u64);
         let end = await_end(&mut client, job).with_context(|| format!("job {job}"))?;
@@ -57,18 +59,25 @@ fn of(jobs: &[Selector]) -> Filter {
 }
 
 pub fn await_end(client: &mut Client, job: &Selector) -> Result<End> {
-    let filter = of(std::slice::from_ref(job));
+    let (filter, aim) = (of(std::slice::from_ref(job)), client.site.clone());
     if job.tasks.is_some() || job.offset.is_some() {
+        let origin = client.wait(&ListJobs { filter: filter.clone(), ..ListJobs::default() })?.elsewhere.pop();
+        if let Some(origin) = origin {
+            client.site = sites::way_to(&sites::all(client)?, &origin);
+        }
         await_parts(client, &filter)?;
     } else {
-        match client.wait(&AwaitJob { job: job.job, until: Until::Ended }) {
+        match sites::follow(client, |client| client.wait(&AwaitJob { job: job.job, until: Until::Ended })) {
             Ok(awaited) => return Ok(End { state: awaited.job.0.state, exit: awaited.job.0.exit }),
             // It ended so long ago that only accounting remembers.
             Err(CallError::Refused(Refusal::AlreadyEnded)) => {}
             Err(problem) => return Err(problem.into()),
         }
     }
-    let records = client.wait(&QueryJobs { filter, ..QueryJobs::default() })?.jobs;
+    client.site = aim;
+    // This waits out an outage of accounting.
+    client.wait(&PingAccounting {})?;
+    let records = sites::records(client, &QueryJobs { filter, ..QueryJobs::default() })?.jobs;
     let ends = records.iter().map(|record| End { state: record.run.state, exit: record.run.exit });
     ends.max_by_key(End::code).context("there is no record of it")
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Context, Result};
-use muster::locate;
+use muster::{locate, sites};
 use muster_bus::client::CallError;
 use muster_schemas::{
     api::{Refusal, accounting::QueryJobs, policy::Why, scheduler::Filter},
@@ -14,12 +14,11 @@ use crate::slurm::fields::printable;
 
 pub fn run(job: Selector) -> Result<()> {
     let mut client = locate::connect()?;
-    let lines = match client.call(&Why { job: job.clone() }) {
+    let lines = match sites::follow(&mut client, |client| client.call(&Why { job: job.clone() })) {
         // The queue forgets a job soon after it has ended.
         Err(CallError::Refused(Refusal::UnknownJob | Refusal::AlreadyEnded)) => {
             let filter = Filter { jobs: vec![job.clone()], ..Filter::default() };
-            let record = client
-                .call(&QueryJobs { filter, ..QueryJobs::default() })?
+            let record = sites::records(&mut locate::connect()?, &QueryJobs { filter, ..QueryJobs::default() })?
                 .jobs
                 .pop()
                 .with_context(|| format!("there is no job {job}"))?;

@@ -71,7 +71,8 @@ fn act(command: &str, ids: &[String], action: Action, is_excused: impl Fn(&Refus
     let mut client = locate::connect()?;
     let server = client.call(&Ping {})?.cluster;
     let jobs = ids.iter().map(|id| super::own_id(command, id, &server)).try_collect()?;
-    let mut failures = client.call(&Control { filter: Filter { jobs, ..Filter::default() }, action })?;
+    let mut failures =
+        muster::sites::control(&mut client, Control { filter: Filter { jobs, ..Filter::default() }, action })?;
     failures.retain(|(_, refusal)| !is_excused(refusal));
     Ok(failures.iter().fold(0, |_, (job, refusal)| {
         let (text, code) = super::reword(refusal);

@@ -5,6 +5,7 @@ mod compatibility;
 pub mod fields;
 mod json;
 mod libraries;
+mod listings;
 mod records;
 mod sacct;
 mod sacctmgr;

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use muster_bus::client::{Answer, CallError, Client, Ticket};
+use muster::sites::{self, Way};
+use muster_bus::client::{Answer, Client, Ticket};
 use muster_schemas::{
     accounting::JobRecord,
     api::accounting::{ListRecords, Packed},
@@ -23,6 +24,9 @@ const FRESH: Duration = Duration::from_secs(10);
 pub struct Records<'a> {
     pub cluster: String,
     client: &'a mut Client,
+    /// The first answers of the sites whose turn has not come.
+    sites: VecDeque<(Way, Packed)>,
+    is_of_several: bool,
     call: ListRecords,
     unpacker: Unpacker,
     cells: bytes::Bytes,
@@ -32,27 +36,44 @@ pub struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    pub fn ask(client: &'a mut Client, call: ListRecords) -> Result<Self> {
-        let (Packed { cluster, cells, parts }, unpacker) = (client.call(&call)?, call.unpacker()?);
-        Ok(Self {
-            cluster,
+    pub fn ask(client: &'a mut Client, ways: &[Way], call: ListRecords) -> Result<Self> {
+        let mut records = Self {
+            cluster: String::new(),
+            sites: sites::ask_all(client, ways, &call)?.into(),
+            is_of_several: ways.len() > 1,
             client,
+            unpacker: call.unpacker()?,
             call,
-            unpacker,
-            cells,
-            unasked: parts.into(),
+            cells: bytes::Bytes::new(),
+            unasked: VecDeque::new(),
             asked: VecDeque::new(),
             heard: Instant::now(),
-        })
+        };
+        records.next_site();
+        Ok(records)
+    }
+
+    fn next_site(&mut self) -> bool {
+        let Some((way, Packed { cluster, cells, parts })) = self.sites.pop_front() else { return false };
+        (self.client.site, self.cluster, self.cells, self.unasked) = (way, cluster, cells, parts.into());
+        self.asked.clear();
+        true
     }
 
     /// Says whether there was another.
     pub fn read(&mut self, job: &mut JobRecord) -> Result<bool> {
         while self.cells.is_empty() {
-            if !self.next_part()? {
+            match self.next_part() {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(problem) if self.is_of_several => sites::leave_out(&self.client.site, &problem),
+                Err(problem) => return Err(problem),
+            }
+            if !self.next_site() {
                 return Ok(false);
             }
         }
+        job.cluster.clone_from(&self.cluster);
         let mut cells = Cells(&self.cells);
         self.unpacker.read(&mut cells, job)?;
         let read = self.cells.len() - cells.0.len();
@@ -70,7 +91,7 @@ impl<'a> Records<'a> {
         }
         while self.asked.front().is_some_and(|(.., answer)| answer.is_none()) {
             let answer = self.client.next_answer(Some(Instant::now() + self.client.patience))?;
-            let answer = answer.ok_or_else(|| CallError::NoAnswer("accounting".into()))?;
+            let answer = answer.ok_or_else(|| self.client.silence(&self.call))?;
             if let Some((.., place)) = self.asked.iter_mut().find(|(ticket, ..)| *ticket == answer.ticket) {
                 *place = Some(answer);
             }

@@ -8,6 +8,7 @@ use muster::{
     failure::verbatim,
     locate,
     options::{Command, Opt, add, flag, hint, items, optional, put, value},
+    sites::{self, Clusters},
     users,
 };
 use muster_bus::client::Client;
@@ -55,7 +56,7 @@ pub(super) struct Options {
     jobs_only: bool,
     notation: Option<Notation>,
     truncate: bool,
-    clusters: values::Clusters,
+    clusters: Clusters,
     each_task: bool,
     expands_patterns: bool,
     kept: Option<Kept>,
@@ -70,15 +71,15 @@ fn unit(letter: &str) -> Result<Units> {
 const TABLE: &[Opt<Options>] = &[
     value("A,accounts", "accounts", "only jobs of these accounts")
         .does(|o, v| add(&mut o.query.filter.accounts, items(&v.to_lowercase()))),
-    flag("L,allclusters", "jobs of all clusters, of which there is one")
-        .does(hint),
+    flag("L,allclusters", "the same as -M all")
+        .does(|o, _| o.clusters.add("all")),
     flag("X,allocations", "jobs without their steps")
         .does(|o, _| put(&mut o.jobs_only, true)),
     flag("a,allusers", "every user's jobs")
         .does(|o, _| put(&mut o.all_users, true)),
     flag("b,brief", "only id, state and exit code")
         .does(|o, _| add(&mut o.how.fields, ["JobID,State,ExitCode".into()])),
-    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+    value("M,clusters", "names", "ask these sites, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
         .does(|o, v| o.clusters.add(v)),
     value("delimiter", "text", "what -p and -P put between fields")
         .does(|o, v| put(&mut o.how.delimiter, v.to_owned())),
@@ -96,8 +97,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.query.filter.jobs, Selector::parse_list(v).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| verbatim(1, format!("sacct: fatal: Bad job/step specified: {v}")))?)),
     optional("json", "parser", "print the records as JSON")
         .does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
-    flag("local", "only this cluster, as always")
-        .does(hint),
+    flag("local", "only this site's").from(&["SACCT_LOCAL"]).does(|o, _| put(&mut o.clusters.local, true)),
     flag("l,long", "many columns")
         .does(|o, _| add(&mut o.how.fields, [LONG.into()])),
     value("name", "names", "only jobs of these names")
@@ -148,8 +148,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.kept, Kept::Environment)),
     flag("expand-patterns", "fill in the patterns of file names")
         .does(|o, _| put(&mut o.expands_patterns, true)),
-    flag("federation", "the federation, which is this cluster alone")
-        .does(hint),
+    flag("federation", "the jobs of every site").from(&["SACCT_FEDERATION"]).does(|o, _| put(&mut o.clusters.federation, true)),
     flag("use-local-uid", "a hint, with no effect")
         .does(hint),
     flag("v,verbose", "a hint, with no effect")
@@ -208,15 +207,17 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     of_steps.retain(|_| !jobs_only || needs_usage);
 
     let mut client = locate::connect()?;
+    let ways = clusters.ways_to_records(&mut client, &query.filter.jobs)?;
     if let Some(kind) = kept {
         ensure!(!query.filter.jobs.is_empty(), "-B and --env-vars need -j");
-        let records = client.call(&query)?;
-        clusters.check(&records.cluster)?;
-        return print_kept(&mut client, kind, &records.jobs);
+        for (way, records) in sites::ask_all(&mut client, &ways, &query)? {
+            client.site = way;
+            print_kept(&mut client, kind, &records.jobs)?;
+        }
+        return Ok(0);
     }
-    let mut records =
-        Records::ask(&mut client, ListRecords { query: query.clone(), jobs: of_jobs, steps: of_steps, part: None })?;
-    clusters.check(&records.cluster)?;
+    let call = ListRecords { query: query.clone(), jobs: of_jobs, steps: of_steps, part: None };
+    let mut records = Records::ask(&mut client, &ways, call)?;
     let mut style = Style::new(how.units);
     (style.cluster, style.expands_patterns) = (records.cluster.clone(), expands_patterns);
     // One record is filled anew for each job, once the rows of the last have been printed.
@@ -259,7 +260,7 @@ fn unfold(job: Rc<JobRecord>, each_task: bool) -> impl Iterator<Item = Rc<JobRec
     Either::Right(tasks.iter().collect::<Vec<_>>().into_iter().map(task))
 }
 
-fn print_kept(client: &mut Client, kind: Kept, jobs: &[JobRecord]) -> Result<u8> {
+fn print_kept(client: &mut Client, kind: Kept, jobs: &[JobRecord]) -> Result<()> {
     let mut out = std::io::stdout().lock();
     for job in jobs {
         let title = if kind == Kept::Script { "Batch Script for" } else { "Environment used for" };
@@ -274,5 +275,5 @@ fn print_kept(client: &mut Client, kind: Kept, jobs: &[JobRecord]) -> Result<u8>
         let line_ends = |byte| if byte == 0 && kind == Kept::Environment { b'\n' } else { byte };
         out.write_all(&text.map_or(b"NONE\n".into(), |text| text.into_iter().map(line_ends).collect::<Vec<u8>>()))?;
     }
-    Ok(0)
+    Ok(())
 }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use muster::{locate, say};
 use muster_schemas::{
     api::scheduler::{Abandon, AwaitJob, Awaited, Until},
-    environment::{Variables, describes_a_job},
+    environment::{Variables, WORKING_CLUSTER, describes_a_job},
     ids::JobId,
     job::{Exit, JobState},
     request,
@@ -48,7 +48,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     }
     let submit = submit::join_components(components)?;
     let mut client = locate::connect()?;
-    let job = allocation::submit(&mut client, "salloc", submit)?;
+    let job = allocation::submit(&mut client, "salloc", &options, submit)?;
     let awaited = allocation::await_start(&mut client, "salloc", &options, job)?;
     if !options.quiet {
         say!(
@@ -63,7 +63,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         client.leave_will(None::<&Abandon>);
         return Ok(0);
     }
-    let exit = run_command(&command, &options, &awaited).unwrap_or_else(|problem| {
+    let exit = run_command(&command, &options, &awaited, client.site.as_deref()).unwrap_or_else(|problem| {
         say!("salloc: error: {problem:#}");
         Exit::code(1)
     });
@@ -74,7 +74,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     Ok(exit.status())
 }
 
-fn run_command(words: &[OsString], options: &Options, Awaited { cluster, job, components }: &Awaited) -> Result<Exit> {
+fn run_command(words: &[OsString], options: &Options, awaited: &Awaited, site: Option<&str>) -> Result<Exit> {
+    let Awaited { cluster, job, components } = awaited;
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).current_dir(&job.0.spec.work_dir);
     for (name, _) in std::env::vars_os().filter(|(name, _)| describes_a_job(name.as_bytes())) {
@@ -82,6 +83,7 @@ fn run_command(words: &[OsString], options: &Options, Awaited { cluster, job, co
     }
     let variables = Variables::of_job(&job.0, &components.0, cluster, &locate::cluster()).0;
     command.envs(variables.iter().map(|(name, value)| (&**name, value))).envs(options.for_steps.iter().cloned());
+    command.envs(site.map(|site| (WORKING_CLUSTER, site)));
     command.envs(muster_schemas::mpi::launcher_variables(|name| std::env::var(name).ok()));
     // The terminal sends its own signals to the command too, and it is the command's to decide.
     let held: SigSet =

@@ -6,13 +6,12 @@ use anyhow::{Context, Result, ensure};
 use muster::{failure::verbatim, locate, options::Given, say};
 use muster_host::config::read_up_to;
 use muster_schemas::{
-    api::scheduler::Ping,
     job::Batch,
     limits,
     step::{Stream, Streams},
 };
 
-use super::submit::{self, Options, SBATCH, context, directives};
+use super::submit::{self, Options, SBATCH, context, directives, placing};
 use crate::cluster::wait::await_end;
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
@@ -62,8 +61,9 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     (submit.script, submit.context) = (script.into(), context);
 
     let mut client = locate::connect()?;
-    let job = submit::accepted("sbatch", "Batch job submission failed", client.call(&submit))?;
-    let cluster = (!options.clusters.is_empty()).then(|| client.call(&Ping {})).transpose()?.map(|pong| pong.cluster);
+    let answer = placing::submit(&mut client, &options, submit)?;
+    let cluster = answer.as_ref().ok().filter(|_| !options.clusters.names.is_empty()).map(|done| done.cluster.clone());
+    let job = submit::accepted("sbatch", "Batch job submission failed", answer)?;
     let at = |joint: &str| cluster.as_ref().map(|name| format!("{joint}{name}")).unwrap_or_default();
     match (options.parsable, options.quiet) {
         (true, _) => writeln!(std::io::stdout(), "{job}{}", at(";"))?,

@@ -8,7 +8,9 @@ use muster::{
     failure::verbatim,
     locate,
     options::{Command, Opt, add, flag, hint, items, put, value},
-    say, users,
+    say,
+    sites::{self, Clusters},
+    users,
 };
 use muster_bus::client::Client;
 use muster_schemas::{
@@ -16,7 +18,7 @@ use muster_schemas::{
         Refusal,
         scheduler::{Action, Control, Filter, JobUpdate, ListJobs, SignalTarget},
     },
-    ids::Selector,
+    ids::{Name, Selector},
     job::JobState,
 };
 use nix::libc::SIGKILL;
@@ -31,7 +33,8 @@ pub(super) struct Options {
     signal: Option<i32>,
     target: Option<SignalTarget>,
     admin_comment: Option<String>,
-    clusters: values::Clusters,
+    clusters: Clusters,
+    sibling: Option<Name>,
     asks: bool,
     quiet: bool,
     verbose: bool,
@@ -73,8 +76,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.wckeys, [v.into()])),
     value("admin-comment", "text", "for administrators: put this on the jobs' record first")
         .does(|o, v| put(&mut o.admin_comment, v.to_owned())),
-    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+    value("M,clusters", "names", "at these sites, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
         .does(|o, v| o.clusters.add(v)),
+    value("sibling", "name", "instead, a job that waits for several sites is not to run at this one")
+        .does(|o, v| put(&mut o.sibling, Name::from(v.to_lowercase()))),
     flag("c,cron", "a hint, with no effect")
         .does(hint),
     flag("H,hurry", "a hint, with no effect")
@@ -83,12 +88,11 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.asks, true)),
 ];
 
-pub(super) static SCANCEL: Command<Options> =
-    Command::new("scancel", "[job_id[_array_id][.step_id]...]", TABLE, "sibling");
+pub(super) static SCANCEL: Command<Options> = Command::new("scancel", "[job_id[_array_id][.step_id]...]", TABLE, "");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
-    let (Options { mut filter, has_states, signal, target, admin_comment, clusters, asks, quiet, verbose }, operands) =
-        SCANCEL.read(arguments)?;
+    let (mut options, operands) = SCANCEL.read(arguments)?;
+    let Options { ref mut filter, has_states, signal, target, verbose, .. } = options;
     let parse = |word: &String| {
         Selector::parse_list(word).ok().filter(|ids| !ids.is_empty()).ok_or_else(|| anyhow!("Invalid job id {word}"))
     };
@@ -96,10 +100,11 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if has_states && filter.states.is_empty() {
         return Ok(0);
     }
-    ensure!(filter != Filter::default(), "No job identification provided");
+    ensure!(*filter != Filter::default(), "No job identification provided");
     let action = signal
         .map_or(Action::Cancel, |signal| Action::Signal { signal, target: target.unwrap_or(SignalTarget::Steps) });
-    let is_cancel = signal.is_none_or(|signal| signal == SIGKILL);
+    let action = options.sibling.clone().map_or(action, Action::Spare);
+    let is_cancel = options.sibling.is_none() && signal.is_none_or(|signal| signal == SIGKILL);
     for job in filter.jobs.iter().filter(|_| verbose) {
         say!(
             "scancel: {} {} {job}",
@@ -108,28 +113,31 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         );
     }
     let (mut client, mut code) = (locate::connect()?, 0);
-    clusters.confirm(&mut client)?;
-    if asks {
-        filter = Filter {
-            jobs: confirmed(&mut client, filter, if is_cancel { "Cancel" } else { "Signal" })?,
-            ..Filter::default()
-        };
-        if filter.jobs.is_empty() {
-            return Ok(0);
+    let ways = options.clusters.ways(&mut client)?;
+    let (mut filter, mut replies) = (options.filter.clone(), Vec::new());
+    for way in &ways {
+        client.site = way.clone();
+        let is_done = filter.jobs.is_empty() && !options.filter.jobs.is_empty();
+        let reply =
+            if is_done { Ok(Vec::new()) } else { act(&mut client, filter.clone(), &action, &options, is_cancel) };
+        // A federation's id is one job's, which has now been followed wherever it is.
+        filter.jobs.retain(|one| one.job.site() == 0 || reply.is_err());
+        replies.push(reply);
+    }
+    let (quiet, failures) = (options.quiet, sites::answered(&ways, replies)?);
+    let asked = failures.len();
+    let failures = failures.into_iter().flat_map(|(_, failures)| failures).collect_vec();
+    // Any other id need be known at only one of the sites.
+    let is_unknown = |refusal: &Refusal| matches!(refusal, Refusal::AlreadyEnded | Refusal::UnknownJob);
+    let counts = failures.iter().filter(|_| asked > 1).counts_by(|(job, _)| job.to_string());
+    for (job, refusal) in failures {
+        if is_unknown(&refusal)
+            && job.job.site() == 0
+            && counts.get(&job.to_string()).is_some_and(|count| *count < asked)
+        {
+            continue;
         }
-    }
-    if admin_comment.is_some() {
-        let action = Action::Update(JobUpdate { admin_comment, ..JobUpdate::default() }.into());
-        let failures = client.call(&Control { filter: filter.clone(), action })?;
-        ensure!(
-            failures.iter().all(|(_, refusal)| *refusal != Refusal::Denied),
-            "--admin-comment: {}",
-            Refusal::Denied
-        );
-    }
-    for (job, refusal) in client.call(&Control { filter, action })? {
-        let is_gone = matches!(refusal, Refusal::AlreadyEnded | Refusal::UnknownJob);
-        let is_harmless = is_gone && (is_cancel || quiet);
+        let is_harmless = is_unknown(&refusal) && (is_cancel || quiet);
         if !is_harmless || verbose {
             say!(
                 "scancel: error: Kill job error on job {}id {job}: {refusal}",
@@ -141,11 +149,37 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     Ok(code)
 }
 
+fn act(
+    client: &mut Client,
+    mut filter: Filter,
+    action: &Action,
+    options: &Options,
+    is_cancel: bool,
+) -> Result<Vec<(Selector, Refusal)>> {
+    if options.asks {
+        let jobs = confirmed(client, filter, if is_cancel { "Cancel" } else { "Signal" })?;
+        if jobs.is_empty() {
+            return Ok(Vec::new());
+        }
+        filter = Filter { jobs, ..Filter::default() };
+    }
+    if options.admin_comment.is_some() {
+        let update = JobUpdate { admin_comment: options.admin_comment.clone(), ..JobUpdate::default() };
+        let failures = client.call(&Control { filter: filter.clone(), action: Action::Update(update.into()) })?;
+        ensure!(
+            failures.iter().all(|(_, refusal)| *refusal != Refusal::Denied),
+            "--admin-comment: {}",
+            Refusal::Denied
+        );
+    }
+    sites::control(client, Control { filter, action: action.clone() })
+}
+
 fn confirmed(client: &mut Client, mut filter: Filter, verb: &str) -> Result<Vec<Selector>> {
     let (step, mut answers, mut chosen) =
         (filter.jobs.iter().find_map(|job| job.step), std::io::stdin().lines(), Vec::new());
     filter.states = Some(filter.states).filter(|states| !states.is_empty()).unwrap_or(JobState::LIVE.into());
-    for job in client.call(&ListJobs { with_forecast: false, filter, with_hidden: true, with_steps: false })?.jobs.0 {
+    for job in client.call(&ListJobs { filter, with_hidden: true, ..ListJobs::default() })?.jobs.0 {
         let selector = Selector { step, ..job.display_id().parse()? };
         let noun = if step.is_some() { "step_id" } else { "job_id" };
         write!(

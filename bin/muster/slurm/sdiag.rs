@@ -7,6 +7,7 @@ use itertools::Itertools;
 use muster::{
     locate,
     options::{Command, Opt, flag, optional, put, value},
+    sites::Clusters,
     users,
 };
 use muster_schemas::{
@@ -18,7 +19,6 @@ use serde_json::json;
 use super::{
     fields::{Style, Units},
     json::{self, Notation},
-    values,
 };
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub(super) struct Options {
     /// The largest goes first. Unset: the count.
     order: Option<fn(&Timings) -> u64>,
     notation: Option<Notation>,
-    clusters: values::Clusters,
+    clusters: Clusters,
 }
 
 fn order(options: &mut Options, key: fn(&Timings) -> u64) -> Result<()> {
@@ -36,7 +36,7 @@ fn order(options: &mut Options, key: fn(&Timings) -> u64) -> Result<()> {
 
 const TABLE: &[Opt<Options>] = &[
     flag("a,all", "show the figures, which is the default").does(|o, _| put(&mut o.reset, false)),
-    value("M,cluster", "name", "this cluster's name").does(|o, v| o.clusters.add(v)),
+    value("M,cluster", "name", "ask this site").does(|o, v| o.clusters.add(v)),
     optional("json", "parser", "print them as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
     flag("r,reset", "start the counts anew").does(|o, _| put(&mut o.reset, true)),
     flag("i,sort-by-id", "sort requests by name, and users by number").does(|o, _| order(o, |_| 0)),
@@ -49,9 +49,9 @@ pub(super) static SDIAG: Command<Options> = Command::new("sdiag", "", TABLE, "")
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let options = SDIAG.read_options(arguments)?;
+    options.clusters.aim()?;
     let (mut client, style) = (locate::connect()?, Style::new(Units::Fitting));
     let counts = client.call(&Diagnose { reset: false })?;
-    options.clusters.check(&counts.cluster)?;
     if options.reset {
         client.call(&Diagnose { reset: true })?;
         return Ok(writeln!(std::io::stdout(), "Reset scheduling statistics").map(|()| 0)?);

@@ -31,7 +31,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let selector: Selector = id.parse()?;
     ensure!(selector.step.is_none(), "give a job, not a step");
     let mut client = locate::connect()?;
-    let records = client.call(&QueryJobs::about(&selector))?;
+    let records = muster::sites::records(&mut client, &QueryJobs::about(&selector))?;
     let job = records.find(&selector).ok_or_else(|| verbatim(2, "Job not found."))?;
     let mut lines = describe(job, &records.cluster);
     if std::io::stdout().is_terminal() {

@@ -11,9 +11,13 @@ use anyhow::{Result, ensure};
 use muster::{
     locate,
     options::{Command, Opt, add, flag, hint, items, optional, put, value},
+    sites::{self, Clusters},
 };
 use muster_schemas::{
-    api::scheduler::{ListNodes, Nodes},
+    api::{
+        policy::ListReservations,
+        scheduler::{ListNodes, Nodes},
+    },
     ids::Name,
     node::{NodeView, Outage},
 };
@@ -41,7 +45,7 @@ pub(super) struct Options {
     format: Option<Format>,
     sort: Option<String>,
     all: bool,
-    clusters: values::Clusters,
+    clusters: Clusters,
     notation: Option<Notation>,
     exact: bool,
     long: bool,
@@ -72,8 +76,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| put(&mut o.interval, values::interval(v)?)),
     flag("R,list-reasons", "why nodes are down or drained")
         .does(|o, _| put(&mut o.reasons, true)),
-    flag("local", "only this cluster, as always")
-        .does(hint),
+    flag("local", "only this site's").from(&["SINFO_LOCAL"]).does(|o, _| put(&mut o.clusters.local, true)),
     flag("l,long", "more columns")
         .does(|o, _| put(&mut o.long, true)),
     flag("noconvert", "show memory in megabytes, as always")
@@ -96,10 +99,9 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.states, items(&v.to_lowercase()))),
     flag("s,summarize", "one line for each partition")
         .does(|o, _| put(&mut o.summarize, true)),
-    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+    value("M,clusters", "names", "ask these sites, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
         .does(|o, v| o.clusters.add(v)),
-    flag("federation", "the federation, which is this cluster alone")
-        .does(hint),
+    flag("federation", "the partitions of every site").from(&["SINFO_FEDERATION"]).does(|o, _| put(&mut o.clusters.federation, true)),
     flag("F,future", "future nodes too, of which there are none")
         .does(hint),
     flag("hide", "no hidden partitions, which is the default")
@@ -134,22 +136,37 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         Options { long: true, .. } => "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N",
         _ => "%#P %.5a %.10l %.6D %.6t %N",
     };
-    let layout = Layout::parse(
-        &options.format.clone().filter(|_| options.notation.is_none()).unwrap_or(Format::Letters(default.into())),
-        FIELDS,
-    )?;
-    let mut client = locate::connect()?;
+    let default = match default.split_once(' ').filter(|_| options.clusters.are_merged()) {
+        // The sites' lines follow each other, so no width can depend on one of them.
+        Some((first, rest)) => format!("{first} %8V {rest}").replace('#', "9"),
+        None => default.into(),
+    };
+    let format = options.format.clone().filter(|_| options.notation.is_none()).unwrap_or(Format::Letters(default));
+    let (layout, mut client) = (Layout::parse(&format, FIELDS)?, locate::connect()?);
     values::repeatedly(options.interval, || {
+        let ways = options.clusters.ways(&mut client)?;
         if options.reservations {
-            let all = client.call(&muster_schemas::api::policy::ListReservations {})?;
-            let lines = super::scontrol::reservations::table(&all, !options.no_header, &Style::new(Units::Fitting));
-            return Ok(lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"))?);
+            for (place, (_, all)) in sites::ask_all(&mut client, &ways, &ListReservations {})?.iter().enumerate() {
+                let (heading, with_header) = options.heading(&all.cluster, place);
+                let lines = super::scontrol::reservations::table(all, with_header, &Style::new(Units::Fitting));
+                write!(std::io::stdout(), "{heading}")?;
+                lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"))?;
+            }
+            return Ok(());
         }
-        print(client.call(&ListNodes { hide: !options.all && options.partitions.is_empty() })?, &options, &layout)
+        let all =
+            sites::ask_all(&mut client, &ways, &ListNodes { hide: !options.all && options.partitions.is_empty() })?;
+        print(&all.into_iter().map(|(_, nodes)| nodes).collect::<Vec<_>>(), &options, &layout)
     })
 }
 
 impl Options {
+    /// What comes before a site's lines, and whether the columns' names follow.
+    fn heading(&self, site: &str, place: usize) -> (String, bool) {
+        let heading = if self.no_header { String::new() } else { self.clusters.heading(site, place) };
+        (heading, !self.no_header && (place == 0 || !self.clusters.are_merged()))
+    }
+
     fn wants(&self, node: &NodeView) -> bool {
         let is_in = |state: &str| {
             let names =
@@ -171,29 +188,30 @@ impl Options {
     }
 }
 
-fn print(cluster: Nodes, options: &Options, layout: &Layout<Group>) -> Result<()> {
-    let (mut style, heading) = (Style::new(Units::Unconverted), options.clusters.heading(&cluster.cluster)?);
-    style.cluster = if heading.is_empty() { "N/A".into() } else { cluster.cluster.clone() };
-    let mut rows = group(&cluster, options, layout, &style);
+fn print(all: &[Nodes], options: &Options, layout: &Layout<Group>) -> Result<()> {
+    let mut style = Style::new(Units::Unconverted);
     if let Some(notation) = options.notation {
-        let style = Style::new(Units::Fitting);
-        return json::print(
-            notation,
-            &cluster.cluster,
-            "sinfo",
-            rows.iter().filter_map(|row| json::group(row, &cluster.nodes, &style)),
-        )
-        .map(drop);
-    }
-    if let Some(keys) = options.sort.as_deref().or(options.by_node.then_some("N")) {
-        layout::sort(&mut rows, keys, FIELDS, &style)?;
+        let fitting = &Style::new(Units::Fitting);
+        let records = all.iter().flat_map(|site| {
+            group(site, options, layout, &style).into_iter().filter_map(|row| json::group(&row, &site.nodes, fitting))
+        });
+        return json::print(notation, &all[0].cluster, "sinfo", records).map(drop);
     }
     let mut out = BufWriter::new(std::io::stdout().lock());
     if !options.no_header && (options.long || options.interval.is_some()) {
         writeln!(out, "{}", style.in_words(style.now))?;
     }
-    write!(out, "{heading}")?;
-    layout.print(&mut out, &rows, &style, !options.no_header)?;
+    for (place, site) in all.iter().enumerate() {
+        let is_named = options.clusters.are_merged() || !options.clusters.names.is_empty();
+        style.cluster = if is_named { site.cluster.clone() } else { "N/A".into() };
+        let (mut rows, (heading, with_header)) =
+            (group(site, options, layout, &style), options.heading(&site.cluster, place));
+        if let Some(keys) = options.sort.as_deref().or(options.by_node.then_some("N")) {
+            layout::sort(&mut rows, keys, FIELDS, &style)?;
+        }
+        write!(out, "{heading}")?;
+        layout.print(&mut out, &rows, &style, with_header)?;
+    }
     Ok(out.flush()?)
 }
 

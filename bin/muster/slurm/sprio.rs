@@ -12,6 +12,7 @@ use muster::{
     failure::verbatim,
     locate,
     options::{Command, Opt, add, flag, hint, items, optional, put, value},
+    sites::{self, Clusters},
     users,
 };
 use muster_schemas::{
@@ -24,12 +25,9 @@ use muster_schemas::{
     job::Job,
 };
 
-use super::{
-    fields::{
-        Field, Style, Units, field,
-        layout::{self, Format, Layout},
-    },
-    values::Clusters,
+use super::fields::{
+    Field, Style, Units, field,
+    layout::{self, Format, Layout},
 };
 
 #[derive(Default)]
@@ -47,12 +45,12 @@ pub(super) struct Options {
 
 #[rustfmt::skip]
 const TABLE: &[Opt<Options>] = &[
-    value("M,clusters", "name", "this cluster's name").or(&["cluster"]).from(&["SLURM_CLUSTERS"]).does(|o, v| o.clusters.add(v)),
-    flag("federation", "the federation, which is this cluster alone").does(hint),
+    value("M,clusters", "name", "ask this site").or(&["cluster"]).from(&["SLURM_CLUSTERS"]).does(|o, v| o.clusters.add(v)),
+    flag("federation", "the jobs of every site").from(&["SPRIO_FEDERATION"]).does(|o, _| put(&mut o.clusters.federation, true)),
     value("o,format", "format", "columns by letter, such as \"%i %Y\"").from(&["SPRIO_FORMAT"]).does(|o, v| put(&mut o.format, v.to_owned())),
     flag("helpformat", "list the names of the columns").does(|o, _| put(&mut o.list_fields, true)),
     optional("j,jobs", "ids", "only these jobs").does(|o, v| add(&mut o.filter.jobs, Selector::parse_list(v)?)),
-    flag("local", "only this cluster, as always").does(hint),
+    flag("local", "only this site's").from(&["SPRIO_LOCAL"]).does(|o, _| put(&mut o.clusters.local, true)),
     flag("l,long", "all the columns").does(|o, _| put(&mut o.long, true)),
     flag("h,noheader", "no header").does(|o, _| put(&mut o.no_header, true)),
     flag("n,norm", "the factors before they are weighted").does(|o, _| put(&mut o.normalized, true)),
@@ -157,16 +155,26 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     }
     operands.iter().try_for_each(|list| add(&mut options.filter.jobs, Selector::parse_list(list)?))?;
     let mut client = locate::connect()?;
-    options.clusters.confirm(&mut client)?;
-    let Priorities { cluster, settings, jobs, factors } =
-        client.call(&ListPriorities { filter: options.filter.clone() })?;
+    let ways = options.clusters.ways(&mut client)?;
+    let all = sites::ask_all(&mut client, &ways, &ListPriorities { filter: options.filter.clone() })?;
+    for (place, (_, priorities)) in all.into_iter().enumerate() {
+        print(&options, priorities, place == 0 && !options.no_header)?;
+    }
+    Ok(0)
+}
+
+fn print(
+    options: &Options,
+    Priorities { cluster, settings, jobs, factors }: Priorities,
+    with_header: bool,
+) -> Result<()> {
     if settings.priority == PriorityKind::Basic {
         return Err(verbatim(
             1,
             "You are not running a supported priority plugin\n(priority/basic).\nOnly 'priority/multifactor' and 'priority/muster' are supported.",
         ));
     }
-    let format = options.format.clone().unwrap_or_else(|| default_format(&options, &settings));
+    let format = options.format.clone().unwrap_or_else(|| default_format(options, &settings));
     let (layout, settings) = (Layout::parse(&Format::Letters(format), FIELDS)?, Arc::new(settings));
     let (mut style, mut out) = (Style::new(Units::Fitting), BufWriter::new(std::io::stdout().lock()));
     style.cluster = cluster;
@@ -177,7 +185,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     if rows.is_empty() && !(options.filter.jobs.is_empty() && options.filter.users.is_empty()) {
         writeln!(out, "Unable to find jobs matching user/id(s) specified")?;
     } else {
-        layout.print(&mut out, &rows, &style, !options.no_header)?;
+        layout.print(&mut out, &rows, &style, with_header)?;
     }
-    Ok(out.flush().map(|()| 0)?)
+    Ok(out.flush()?)
 }

@@ -10,11 +10,12 @@ use muster::{
     failure::verbatim,
     locate,
     options::{Command, Opt, add, flag, hint, items, optional, put, value},
+    sites::Clusters,
     users,
 };
 use muster_bus::client::Client;
 use muster_schemas::{
-    api::scheduler::{Filter, ListJobs},
+    api::scheduler::{Filter, ListJobs, Listing},
     ids::Selector,
     job::{ArrayPart, Job, JobState},
     text::{IndexSet, duration},
@@ -27,6 +28,7 @@ use super::{
         steps::{self, StepRow},
     },
     json::{self, Notation},
+    listings,
     sieves::QueueSieve,
     values,
 };
@@ -40,7 +42,7 @@ pub(super) struct Options {
     sort: Option<String>,
     notation: Option<Notation>,
     all: bool,
-    clusters: values::Clusters,
+    clusters: Clusters,
     expands_patterns: bool,
     only_state: bool,
     each_partition: bool,
@@ -79,8 +81,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(add_jobs),
     optional("json", "parser", "print the jobs as JSON")
         .does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
-    flag("local", "only this cluster, as always")
-        .does(hint),
+    flag("local", "only this site's").from(&["SQUEUE_LOCAL"]).does(|o, _| put(&mut o.clusters.local, true)),
     flag("l,long", "more columns")
         .does(|o, _| put(&mut o.long, true)),
     flag("me", "only your own jobs")
@@ -119,12 +120,12 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, v| add(&mut o.filter.users, items(v).map(|name| user_or_nobody(&name)))),
     optional("yaml", "parser", "print the jobs as YAML")
         .does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
-    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
+    value("M,clusters", "names", "ask these sites, or all").or(&["cluster"]).from(&["SLURM_CLUSTERS"])
         .does(|o, v| o.clusters.add(v)),
     flag("expand-patterns", "fill in the patterns of file names")
         .does(|o, _| put(&mut o.expands_patterns, true)),
-    flag("federation", "the federation, which is this cluster alone")
-        .does(hint),
+    flag("federation", "the jobs of every site").from(&["SQUEUE_FEDERATION"]).does(|o, _| put(&mut o.clusters.federation, true)),
+    flag("sibling", "the same, and a waiting job at each site that it names").from(&["SQUEUE_SIBLING"]).does(|o, _| put(&mut o.clusters.siblings, true)),
     flag("hide", "no jobs in hidden partitions, which is the default")
         .does(|o, _| put(&mut o.all, false)),
     flag("only-job-state", "only ids and states")
@@ -135,7 +136,7 @@ const TABLE: &[Opt<Options>] = &[
         .does(hint),
 ];
 
-pub(super) static SQUEUE: Command<Options> = Command::new("squeue", "", TABLE, "sibling");
+pub(super) static SQUEUE: Command<Options> = Command::new("squeue", "", TABLE, "");
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (mut options, operands) = SQUEUE.read(arguments)?;
@@ -165,19 +166,26 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
     let foretells = |field: &Field<Job>| matches!(field.letter, Some('S' | 'Y' | 'e'));
     let with_forecast =
         !options.steps && Layout::parse(&format, jobs::FIELDS)?.columns.iter().any(|column| foretells(column.field));
-    let mut listing = client.call(&ListJobs {
+    let call = ListJobs {
         with_forecast: with_forecast || options.start,
         filter: options.filter.clone(),
         with_steps: options.steps,
         with_hidden: options.all,
-    })?;
-    if let ([_], [_]) = (&options.filter.jobs[..], &listing.unknown[..]) {
+        ..ListJobs::default()
+    };
+    let mut all = listings::ask(client, &options.clusters, call)?;
+    if options.filter.jobs.len() == 1 && listings::is_unknown(&all) {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }
-    let (mut style, heading) = (Style::new(options.units), options.clusters.heading(&listing.cluster)?);
-    (style.cluster, style.expands_patterns) = (listing.cluster.clone(), options.expands_patterns);
-    listing.jobs.0.retain(|job| options.sieve.passes(job, style.now));
+    let mut style = Style::new(options.units);
+    style.expands_patterns = options.expands_patterns;
+    all.iter_mut().for_each(|listing| listing.jobs.0.retain(|job| options.sieve.passes(job, style.now)));
+    if options.clusters.names.is_empty() || options.notation.is_some() {
+        all = vec![listings::merged(all)];
+    }
     if let Some(notation) = options.notation {
+        let listing = all.remove(0);
+        style.cluster = listing.cluster.clone();
         let cluster = &style.cluster;
         return match options.steps {
             true => json::print(
@@ -192,16 +200,29 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
         }
         .map(drop);
     }
-    let with_header = !options.no_header;
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
-    if with_header && (options.long || options.interval.is_some()) {
+    if !options.no_header && (options.long || options.interval.is_some()) {
         writeln!(out, "{}", style.in_words(style.now))?;
     }
-    write!(out, "{heading}")?;
+    // With no headings, each line says whose it is.
+    let is_labelled = options.no_header && options.format.is_none() && all.len() > 1;
+    for (place, listing) in all.into_iter().enumerate() {
+        style.cluster = listing.cluster.clone();
+        if !options.no_header {
+            write!(out, "{}", options.clusters.heading(&style.cluster, place))?;
+        }
+        let labelled = is_labelled.then(|| Format::Letters(format!("{:<9} {default}", style.cluster)));
+        print_rows(&mut out, listing, labelled.as_ref().unwrap_or(&format), options, &style)?;
+    }
+    out.flush().context("cannot write the list")
+}
+
+fn print_rows(out: &mut impl Write, listing: Listing, format: &Format, options: &Options, style: &Style) -> Result<()> {
+    let with_header = !options.no_header;
     if options.steps {
         let mut rows = StepRow::all_in(listing, &options.filter.jobs);
-        layout::sort(&mut rows, options.sort.as_deref().unwrap_or("P,i"), steps::FIELDS, &style)?;
-        Layout::parse(&format, steps::FIELDS)?.print(&mut out, &rows, &style, with_header)?;
+        layout::sort(&mut rows, options.sort.as_deref().unwrap_or("P,i"), steps::FIELDS, style)?;
+        Layout::parse(format, steps::FIELDS)?.print(out, &rows, style, with_header)?;
     } else {
         let mut rows = listing.jobs.0;
         if options.each_task {
@@ -216,11 +237,11 @@ fn print(client: &mut Client, options: &Options) -> Result<()> {
             (partition(job), job.state.abbreviation(), std::cmp::Reverse(job.priority), job.array_task())
         });
         if let Some(keys) = options.sort.as_deref().or(options.start.then_some("S")) {
-            layout::sort(&mut rows, keys, jobs::FIELDS, &style)?;
+            layout::sort(&mut rows, keys, jobs::FIELDS, style)?;
         }
-        Layout::parse(&format, jobs::FIELDS)?.print(&mut out, &rows, &style, with_header)?;
+        Layout::parse(format, jobs::FIELDS)?.print(out, &rows, style, with_header)?;
     }
-    out.flush().context("cannot write the list")
+    Ok(())
 }
 
 fn by_partition(job: Job) -> Vec<Job> {

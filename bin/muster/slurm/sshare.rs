@@ -7,6 +7,7 @@ use itertools::Itertools;
 use muster::{
     locate,
     options::{Command, Opt, add, flag, hint, items, optional, put, value},
+    sites::Clusters,
     users,
 };
 use muster_schemas::{
@@ -22,7 +23,6 @@ use super::{
         report::{Presentation, Report},
     },
     json::{self, Notation},
-    values::Clusters,
 };
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ pub(super) struct Options {
 const TABLE: &[Opt<Options>] = &[
     value("A,accounts", "accounts", "only these accounts").does(|o, v| add(&mut o.accounts, items(&v.to_lowercase()))),
     flag("a,all", "every user").does(|o, _| put(&mut o.all, true)),
-    value("M,clusters", "name", "this cluster's name").or(&["cluster"]).does(|o, v| o.clusters.add(v)),
+    value("M,clusters", "name", "ask this site").or(&["cluster"]).does(|o, v| o.clusters.add(v)),
     value("o,format", "fields", "columns by name, such as Account,FairShare%12").does(|o, v| add(&mut o.how.fields, items(v))),
     flag("e,helpformat", "list the names of the columns").does(|o, _| put(&mut o.how.list_fields, true)),
     optional("json", "parser", "print the shares as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
@@ -116,8 +116,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         false => format!("Account User {partition} RawShares NormShares RawUsage EffectvUsage FairShare"),
     };
     let (report, mut style) = (Report::parse(&names, FIELDS)?, Style::new(Units::Fitting));
+    options.clusters.aim()?;
     let (cluster, mut rows) = locate::connect()?.call(&ListShares {})?;
-    options.clusters.check(&cluster)?;
     if options.users.is_empty() && !options.all {
         options.users.push(users::name_of(users::me()));
     }

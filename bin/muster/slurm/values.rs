@@ -5,9 +5,7 @@ use std::io::IsTerminal;
 use anyhow::{Result, anyhow};
 use itertools::Itertools;
 use muster::{failure, options::items};
-use muster_bus::client::Client;
 use muster_schemas::{
-    api::scheduler::Ping,
     ids::Name,
     job::JobState,
     text::{
@@ -19,14 +17,16 @@ use muster_schemas::{
 
 /// Slurm's states that no Muster job is ever in. Scripts list them, and they match nothing.
 const ABSENT_STATES: &str = "BF BOOT_FAIL CF CONFIGURING RD RESV_DEL_HOLD RF REQUEUE_FED RH \
-                             REQUEUE_HOLD RS RESIZING RV REVOKED SI SIGNALING SO STAGE_OUT ST STOPPED EXPEDITING";
+                             REQUEUE_HOLD RS RESIZING SI SIGNALING SO STAGE_OUT ST STOPPED EXPEDITING";
 
 pub fn states(list: &str) -> Result<Vec<JobState>> {
     let mut states = Vec::new();
     for word in items(list) {
         match JobState::from_name(&word) {
             Some(state) => states.push(state),
-            None if word.eq_ignore_ascii_case("all") => states.extend(JobState::NAMES.map(|(state, ..)| state)),
+            None if word.eq_ignore_ascii_case("all") => {
+                states.extend(JobState::NAMES.iter().map(|row| row.0).filter(|state| *state != JobState::Revoked))
+            }
             None if ABSENT_STATES.split(' ').any(|absent| absent.eq_ignore_ascii_case(&word)) => {}
             None => {
                 let valid = JobState::NAMES.iter().map(|(_, name, _)| name.to_lowercase()).join(",");
@@ -96,31 +96,6 @@ pub fn repeatedly(interval: Option<u64>, mut print: impl FnMut() -> Result<()>) 
         let Some(seconds) = interval else { return Ok(0) };
         std::io::Write::write_all(&mut std::io::stdout(), b"\n")?;
         std::thread::sleep(std::time::Duration::from_secs(seconds));
-    }
-}
-
-/// What `-M` names.
-#[derive(Default)]
-pub struct Clusters(pub Vec<String>);
-
-impl Clusters {
-    pub fn add(&mut self, list: &str) -> Result<()> {
-        muster::options::add(&mut self.0, items(&list.to_lowercase()))
-    }
-
-    pub fn check(&self, ours: &str) -> Result<()> {
-        let other = self.0.iter().find(|name| !["all", "-1", ours].contains(&name.as_str()));
-        other.map_or(Ok(()), |other| Err(anyhow!("No cluster '{other}' known: this is {ours}, which knows no other")))
-    }
-
-    /// For the commands whose options come before any reply that names the cluster.
-    pub fn confirm(&self, client: &mut Client) -> Result<()> {
-        if self.0.is_empty() { Ok(()) } else { self.check(&client.call(&Ping {})?.cluster) }
-    }
-
-    /// The line with which a cluster's part of a listing begins.
-    pub fn heading(&self, ours: &str) -> Result<String> {
-        self.check(ours).map(|()| if self.0.is_empty() { String::new() } else { format!("CLUSTER: {ours}\n") })
     }
 }
 

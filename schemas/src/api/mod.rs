@@ -3,6 +3,7 @@
 pub mod accounting;
 pub mod analytics;
 pub mod events;
+pub mod federation;
 pub mod hosts;
 pub mod metrics;
 pub mod node;

@@ -47,8 +47,13 @@ pub enum Refusal {
     NotSuspended,
     #[error("Operation not permitted on individual component of heterogeneous job")]
     OnlyComponent,
-    #[error("Invalid cluster name: this is {0}, which knows no other")]
+    #[error("No cluster '{0}' known: `muster federate list` shows the sites")]
     UnknownCluster(String),
+    #[error("The job is at the site {0}: add -M {0}")]
+    Elsewhere(crate::ids::Name),
+    /// The request may have arrived.
+    #[error("the site {0} does not answer")]
+    Silent(crate::ids::Name),
     #[error("Memory specification can not be satisfied: {0}")]
     MemoryLimit(String),
     #[error("Only batch jobs are accepted or processed")]

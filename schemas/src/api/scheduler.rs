@@ -78,8 +78,10 @@ pub struct Submit {
     pub components: Vec<JobSpec>,
     /// An administrator submits it for this user.
     pub for_user: Option<Uid>,
-    /// Refuse it if this is another cluster.
+    /// The sites at which it may run. With none, this one.
     pub clusters: Vec<String>,
+    /// The `--cluster-constraint` by which they were chosen, to be shown.
+    pub cluster_features: String,
 }
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
@@ -196,7 +198,7 @@ impl Control {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
     Cancel,
     Signal {
@@ -218,6 +220,8 @@ pub enum Action {
     /// Writes this to the job's standard error.
     Notify(String),
     Update(Box<JobUpdate>),
+    /// A job that waits for several sites is no longer to run at this one.
+    Spare(Name),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -303,6 +307,8 @@ pub struct ListJobs {
     pub with_hidden: bool,
     /// Work out when the pending jobs will start.
     pub with_forecast: bool,
+    /// The copies of jobs that other sites offer, as well.
+    pub with_offers: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -313,6 +319,9 @@ pub struct Listing {
     pub steps: Vec<Step>,
     /// The named ids that were never given to a job.
     pub unknown: Vec<JobId>,
+    /// The origins of the named jobs that are other sites', and do not run here.
+    #[serde(default)]
+    pub elsewhere: Vec<Name>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

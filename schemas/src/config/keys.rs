@@ -126,6 +126,14 @@ pub const TRACKED: &str = "cpu,mem,energy,node,billing,fs/disk,vmem,pages";
 
 static KEYS: &[Key] = &[
     fixed("TrackWCKey", &["no", "yes"]),
+    setting(
+        "FederationUserMap",
+        |settings, text| {
+            let rules = text.split(',').filter(|rule| !rule.trim().is_empty()).map(str::parse).try_collect();
+            rules.map(|rules| settings.user_map = rules)
+        },
+        |settings| Some(or(settings.user_map.iter().join(","), NULL)),
+    ),
     // Whatever is counted can be limited, whether or not it is named here.
     setting(
         "AccountingStorageTRES",

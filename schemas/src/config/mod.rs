@@ -114,6 +114,8 @@ pub struct Settings {
     pub has_cron: bool,
     pub scheduling: Scheduling,
     pub http: Http,
+    /// The first that covers another site's user counts.
+    pub user_map: Vec<crate::federation::UserRule>,
     pub retention: Retention,
     /// What users may see only of their own.
     pub private: BTreeSet<String>,
@@ -165,6 +167,7 @@ impl Default for Settings {
             has_cron: false,
             scheduling: Scheduling::default(),
             http: Http::default(),
+            user_map: Vec::new(),
             retention: Retention::default(),
             private: BTreeSet::new(),
             stored: BTreeSet::new(),

@@ -78,6 +78,11 @@ pub struct Job {
     pub derived_exit: Exit,
     /// Why its script could not be started.
     pub launch_error: Option<String>,
+    pub abroad: Option<Box<crate::federation::Abroad>>,
+    /// Set by a command that lists several sites' jobs together.
+    #[serde_with(skip_apply)]
+    #[serde(skip)]
+    pub listed_at: Option<Arc<String>>,
 }
 
 /// Which of the site's programs a started job waits for.

@@ -70,6 +70,8 @@ pub struct JobSpec {
     pub gres: Option<Box<crate::gres::Asked>>,
     /// Whether the submitter named a number of CPUs per task, which steps then inherit.
     pub cpus_per_task_given: bool,
+    /// The scheduler fills this in if the job names other sites.
+    pub choice: Option<Box<crate::federation::Choice>>,
 }
 
 impl JobSpec {

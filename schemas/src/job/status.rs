@@ -25,11 +25,13 @@ pub enum JobState {
     /// Only in replies: it is pending, with [`Hold::SpecialExit`].
     SpecialExit,
     Preempted,
+    /// Only in accounting: this attempt has run at another site.
+    Revoked,
 }
 
 impl JobState {
     /// Each state with its name and abbreviation.
-    pub const NAMES: [(Self, &str, &str); 14] = [
+    pub const NAMES: [(Self, &str, &str); 15] = [
         (Self::Pending, "PENDING", "PD"),
         (Self::Running, "RUNNING", "R"),
         (Self::Completed, "COMPLETED", "CD"),
@@ -44,6 +46,7 @@ impl JobState {
         (Self::Suspended, "SUSPENDED", "S"),
         (Self::SpecialExit, "SPECIAL_EXIT", "SE"),
         (Self::Preempted, "PREEMPTED", "PR"),
+        (Self::Revoked, "REVOKED", "RV"),
     ];
     pub const LIVE: [Self; 5] = [Self::Pending, Self::Running, Self::Completing, Self::Suspended, Self::SpecialExit];
 

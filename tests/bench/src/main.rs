@@ -4,6 +4,7 @@
 mod clients;
 mod costs;
 mod endurance;
+mod federation;
 mod history;
 mod policy;
 mod preemption;
@@ -51,6 +52,7 @@ fn main() -> Result<()> {
             .chain(policy::ALL)
             .chain(preemption::ALL)
             .chain(endurance::ALL)
+            .chain(federation::ALL)
     };
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(

@@ -22,7 +22,7 @@ use crate::{
 const ROUND: usize = 8;
 const AT_ONCE: usize = 2;
 
-fn number(variable: &str, default: u64) -> u64 {
+pub fn number(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |text| text.parse().expect(variable))
 }
 

@@ -14,9 +14,10 @@ use bytes::Bytes;
 use link::Link;
 pub use link::{Transport, fetch_credential};
 use muster_schemas::{
-    api::{Call, NextPage, Page, Refusal, Reply},
+    api::{Call, NextPage, Page, Refusal, Reply, federation::Forward},
     codec,
     directory::ClusterDir,
+    ids::Name,
     subjects::Service,
 };
 use serde::de::IgnoredAny;
@@ -49,8 +50,25 @@ pub enum CallError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
 
+/// The other site that a request is for, and whether it waits out an outage of that.
+#[derive(Clone)]
+struct Way(Option<Name>, bool);
+
+impl Way {
+    fn envelope(&self, route: String, payload: Bytes) -> Envelope {
+        let Self(Some(site), is_patient) = self.clone() else { return Envelope { route, payload } };
+        let call = Forward { site, route, payload, is_patient };
+        Envelope { route: call.service().route(Forward::VERB), payload: codec::encode(&call) }
+    }
+
+    fn envelope_of<C: Call>(&self, call: &C) -> Envelope {
+        self.envelope(call.service().route(C::VERB), codec::encode(call))
+    }
+}
+
 struct Pending {
     service: Service,
+    way: Way,
     envelope: Envelope,
     repeat_at: Instant,
     repeat_after: Duration,
@@ -84,6 +102,10 @@ pub struct Client {
     will: Option<Envelope>,
     /// How long [`Self::call`] waits.
     pub patience: Duration,
+    /// The other site that the next requests are for.
+    pub site: Option<Name>,
+    /// Those requests wait out an outage of that site, instead of being refused after a few seconds.
+    pub outlasts_outages: bool,
 }
 
 impl Client {
@@ -101,18 +123,26 @@ impl Client {
             }
         };
         let (pending, link) = (BTreeMap::new(), Some(link));
-        Ok(Self { dir: dir.clone(), transport, link, pending, next_tag: 0, will: None, patience: PATIENCE })
+        let (dir, site, outlasts_outages) = (dir.clone(), None, false);
+        Ok(Self { dir, transport, link, pending, next_tag: 0, will: None, patience: PATIENCE, site, outlasts_outages })
     }
 
     /// For a request that is answered at once.
     pub fn call<C: Call>(&mut self, call: &C) -> Result<C::Reply, CallError> {
         let answer = self.call_until(call, Some(Instant::now() + self.patience))?;
-        answer.ok_or_else(|| CallError::NoAnswer(call.service().to_string()))
+        answer.ok_or_else(|| self.silence(call))
+    }
+
+    pub fn silence<C: Call>(&self, call: &C) -> CallError {
+        self.site.clone().map_or(CallError::NoAnswer(call.service().to_string()), |site| Refusal::Silent(site).into())
     }
 
     /// For a request that is answered when something happens.
     pub fn wait<C: Call>(&mut self, call: &C) -> Result<C::Reply, CallError> {
-        self.call_until(call, None)?.ok_or_else(|| CallError::NoAnswer(call.service().to_string()))
+        let before = std::mem::replace(&mut self.outlasts_outages, true);
+        let answer = self.call_until(call, None);
+        self.outlasts_outages = before;
+        answer?.ok_or_else(|| self.silence(call))
     }
 
     /// Nothing, if the deadline comes first. Answers to earlier requests are dropped.
@@ -124,11 +154,13 @@ impl Client {
 
     /// Sends a request; [`Self::next_answer`] brings its answer.
     pub fn begin<C: Call>(&mut self, call: &C) -> Result<Ticket, CallError> {
-        let envelope = envelope(call);
+        let way = Way(self.site.clone(), self.outlasts_outages);
+        let envelope = way.envelope_of(call);
         Refusal::check_limit("The request's size in bytes", envelope.payload.len(), MAX_CLIENT_FRAME - 1024)?;
         let ticket = Ticket(self.next_tag);
         let pending = Pending {
             service: call.service(),
+            way,
             envelope,
             repeat_at: Instant::now(),
             repeat_after: FIRST_REPEAT,
@@ -141,7 +173,8 @@ impl Client {
 
     /// For a request that may be lost, and whose answer does not matter.
     pub fn send_once<C: Call>(&mut self, call: &C) {
-        self.link.iter_mut().for_each(|link| link.send(&FromClient::Request(self.next_tag, envelope(call))));
+        let request = FromClient::Request(self.next_tag, Way(self.site.clone(), true).envelope_of(call));
+        self.link.iter_mut().for_each(|link| link.send(&request));
         self.next_tag += 1;
     }
 
@@ -152,7 +185,7 @@ impl Client {
 
     /// Has the gateway send this request if the process ends, however it ends.
     pub fn leave_will<C: Call>(&mut self, call: Option<&C>) {
-        self.will = call.map(envelope);
+        self.will = call.map(|call| Way(self.site.clone(), true).envelope_of(call));
         if let Some(link) = &mut self.link {
             link.leave_will(self.will.clone());
         }
@@ -217,13 +250,9 @@ impl Client {
         };
         pending.received.extend_from_slice(&bytes);
         let Some(next) = next else { return Some(Answer { ticket, payload: pending.received.into() }) };
-        pending.envelope = Envelope { route: pending.service.route(NextPage::VERB), payload: codec::encode(&next) };
+        pending.envelope = pending.way.envelope(pending.service.route(NextPage::VERB), codec::encode(&next));
         (pending.repeat_at, pending.repeat_after) = (Instant::now(), SLOWEST_REPEAT);
         self.enqueue(ticket, pending);
         None
     }
-}
-
-fn envelope<C: Call>(call: &C) -> Envelope {
-    Envelope { route: call.service().route(C::VERB), payload: codec::encode(call) }
 }

@@ -4,21 +4,25 @@
 //! events before it. So nobody ever learns of state that a crash could take back.
 
 mod chores;
+mod federation;
 mod hosts;
 mod requests;
 mod room;
 mod succession;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use actix::prelude::*;
 use anyhow::Result;
-use muster_bus::{Bus, Message, Outgoing, identity::Authority, journal::Journal, seat::Seat};
+use muster_bus::{Bus, Message, Outgoing, Responder, identity::Authority, journal::Journal, seat::Seat};
 use muster_schemas::{
     codec,
     directory::ClusterDir,
     hosts::CONTROLLERS,
-    ids::Uid,
+    ids::{Name, Uid},
     subjects::{Service, Subjects},
     time::Time,
 };
@@ -40,6 +44,8 @@ const HOUSEKEEPING: Duration = Duration::from_secs(5);
 struct Scheduler {
     core: Core,
     waiters: Waiters,
+    /// For each other site: the federation daemon, which waits for the letters after so many.
+    couriers: BTreeMap<Name, (u64, Responder)>,
     users: Users,
     turns: chores::Turns,
     host: String,
@@ -121,6 +127,7 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             flushed: core.state.newest_receipt().unwrap_or(core.now),
             core,
             waiters: Waiters::default(),
+            couriers: BTreeMap::new(),
             users: Users::default(),
             turns: chores::Turns::default(),
             host: muster_host::machine::host_name(),
@@ -167,6 +174,7 @@ impl Actor for Scheduler {
             }
             scheduler.core.review_nodes();
             scheduler.core.review_usage();
+            scheduler.core.review_claims();
             scheduler.trim();
             scheduler.flush_soon(context);
         });
@@ -209,6 +217,7 @@ impl Scheduler {
         }
         self.waiters.review(&mut self.core, &mut self.replies);
         let (batch, orders) = self.core.take_batch();
+        self.answer_couriers();
         let chores = std::mem::take(&mut self.core.chores);
         let subjects = &self.bus.subjects;
         let orders =

@@ -123,7 +123,10 @@ impl Scheduler {
                     Err(refusal) => request.responder.refuse(refusal),
                 }
             }
-            _ => self.answer_about_hosts(request).unwrap_or_else(|request| request.refuse_verb()),
+            _ => match self.answer_about_sites(request) {
+                Ok(reply) => return reply,
+                Err(request) => self.answer_about_hosts(*request).unwrap_or_else(|request| request.refuse_verb()),
+            },
         })
     }
 
@@ -139,12 +142,17 @@ impl Scheduler {
     }
 
     fn submit(&mut self, uid: Uid, call: Submit) -> Result<Submitted, Refusal> {
-        let wants_mail = call.spec.mail.is_some();
+        let (wants_mail, names_sites) = (call.spec.mail.is_some(), call.clusters.len() > 1);
         if call.for_user.is_some_and(|user| user != uid) {
             self.core.check_superuser(uid)?;
         }
         let account = self.users.account(call.for_user.unwrap_or(uid), call.spec.owner.gid)?;
         let mut submitted = self.core.submit(&account, call)?;
+        if names_sites && account.owner.uid == Uid::ROOT {
+            submitted
+                .warnings
+                .push("another site takes root's job only if its FederationUserMap makes root somebody else".into());
+        }
         let program = &self.core.state.config.settings.mail_program;
         if wants_mail && !program.exists() {
             submitted.warnings.push(format!("no mail will be sent: MailProg, {}, does not exist", program.display()));

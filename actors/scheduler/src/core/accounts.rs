@@ -90,7 +90,7 @@ impl Core {
         }
         edits.iter().try_for_each(|edit| self.check_limited_resources(edit))?;
         let removes = edits.iter().any(|edit| matches!(edit, Edit::Association(_, None) | Edit::Qos(_, None)));
-        for job in self.state.jobs.values().filter(|job| removes && !job.state.is_final()) {
+        for job in self.state.jobs.values().filter(|job| removes && !job.state.is_final() && job.runs_at_home()) {
             let (spec, partition) = (&job.spec, job.partition.as_ref().unwrap_or(&job.spec.partitions[0]));
             let is_known = |accounts: &Accounts| {
                 (

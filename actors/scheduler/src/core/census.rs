@@ -63,7 +63,8 @@ impl Core {
         let sees_all = !self.state.config.settings.private.contains("jobs") || self.is_operator(uid);
         let partitions: HashMap<&str, _> = self.state.config.partitions.iter().map(|own| (&*own.name, own)).collect();
         let mut counters: Vec<HashMap<&str, Counter>> = groupings.iter().map(|_| HashMap::new()).collect();
-        for job in self.state.jobs.values().filter(|job| sees_all || self.may_see(uid, job)) {
+        let own = self.state.jobs.values().filter(|job| !job.is_copy() && job.granted_to().is_none());
+        for job in own.filter(|job| sees_all || self.may_see(uid, job)) {
             for (grouping, groups) in groupings.iter().zip(&mut counters) {
                 let mut add = |name, partition| groups.entry(name).or_default().add(job, partition);
                 match (grouping, &job.partition) {

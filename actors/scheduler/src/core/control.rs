@@ -40,8 +40,17 @@ impl Core {
         }
         let mut failures = Vec::new();
         for selector in &filter.jobs {
-            let found: Vec<_> =
-                selected(&self.state, selector).map(|(job, tasks)| (job.id, tasks, matches(job))).collect();
+            let found: Vec<_> = selected(&self.state, selector)
+                .filter(|(job, _)| !job.is_copy())
+                .map(|(job, tasks)| (job.id, tasks, matches(job)))
+                .collect();
+            // Only its origin knows where all of an array is. What is done twice must be harmless.
+            let has_more = self.state.index.arrays.contains_key(&selector.job)
+                && selector.step.is_none()
+                && selector.tasks.as_ref().is_none_or(|tasks| tasks.len() as usize > found.len())
+                && matches!(action, Action::Cancel | Action::Hold { .. } | Action::Release | Action::Spare(_));
+            let origin =
+                self.state.federation.origin_of(selector.job).filter(|_| found.is_empty() || has_more).cloned();
             let mut refusal = found.is_empty().then(|| self.job(selector.job).err().unwrap_or(Refusal::UnknownJob));
             let mut succeeded = false;
             for (id, tasks, _) in found.into_iter().filter(|(.., matches)| *matches) {
@@ -62,12 +71,13 @@ impl Core {
                             | Refusal::UnknownJob
                     )
             };
+            let refusal = origin.map(Refusal::Elsewhere).or(refusal);
             failures.extend(refusal.filter(|why| !is_expected(why)).map(|why| (selector.clone(), why)));
         }
         failures
     }
 
-    fn act(
+    pub(super) fn act(
         &mut self,
         uid: Uid,
         groups: &[Name],
@@ -80,7 +90,13 @@ impl Core {
         let is_requeue = matches!(action, Action::Requeue { .. });
         if job.state.is_final() && !is_requeue {
             return Err(Refusal::AlreadyEnded);
+        } else if let Some(origin) = job.origin().filter(|_| job.state.is_final()) {
+            // Its next attempt needs a grant.
+            return Err(Refusal::Elsewhere(origin.clone()));
+        } else if let Some(followed) = self.follow(uid, id, step, action) {
+            return followed;
         }
+        let job = &self.state.jobs[&id];
         let cancelled = Outcome::cancelled_by(uid);
         if let Some(step) = step {
             let key = StepKey { job: id, attempt: job.attempt, step };
@@ -119,6 +135,7 @@ impl Core {
                 self.hold(id, tasks, Some(if is_admin && !by_user { Hold::Admin } else { Hold::User }))
             }
             Action::Release => self.hold(id, tasks, None),
+            Action::Spare(site) => return self.spare(id, tasks, site),
             Action::Requeue { hold } => return self.requeue(id, *hold),
             // Otherwise one could have another user's job write over that user's files.
             Action::Update(update)

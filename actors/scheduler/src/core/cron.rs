@@ -59,7 +59,8 @@ impl Core {
     pub(super) fn recur(&mut self, job: &Job) {
         let Some(recurrence) = &job.spec.recurrence else { return };
         match job.outcome.map(|outcome| outcome.state) {
-            Some(JobState::Cancelled) => {
+            // Its deadline would end it again at once, and for ever.
+            Some(JobState::Cancelled | JobState::Deadline) => {
                 let line = |line: &str| match line.trim() == job.spec.submit_line {
                     true => format!("#DISABLED: {line}\n"),
                     false => format!("{line}\n"),

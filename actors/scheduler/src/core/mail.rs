@@ -39,6 +39,8 @@ impl Core {
             let Some(mail) = job.spec.mail.as_ref().filter(|_| job.leader() == job.id) else { continue };
             let whole = job.spec.array.as_ref().filter(|_| !mail.each_task && job.state != JobState::Requeued);
             let told = match (whole, occasion) {
+                // The site that ran it has written.
+                (None, _) if job.news().is_some() || job.is_copy() || job.state == JobState::Revoked => None,
                 (Some(array), Occasion::Begin) => {
                     (job.array_task().map(|(_, task)| task) == array.tasks.first()).then(|| job.clone())
                 }

@@ -9,6 +9,7 @@ mod cron;
 mod equipment;
 mod events;
 mod facts;
+mod federation;
 mod hosts;
 mod mail;
 mod matching;
@@ -113,6 +114,7 @@ pub struct Core {
     conditions: triggers::Conditions,
     is_reconfigured: bool,
     outages: facts::Outages,
+    links: federation::Links,
 }
 
 impl Core {
@@ -144,6 +146,7 @@ impl Core {
             conditions: HashMap::new(),
             is_reconfigured: false,
             outages: facts::Outages::default(),
+            links: federation::Links::default(),
         };
         core.record(Change::SchedulerStarted { epoch: core.state.epoch + 1 });
         core.state.index.holding_resources.clone().into_iter().for_each(|id| core.run_controller_program(id));
@@ -154,6 +157,9 @@ impl Core {
         if matches!(change, Change::Configured(_) | Change::Altered(_) | Change::UsageReset(_)) {
             self.round = Round::default();
             self.standing.forget();
+        }
+        if let Change::JobDepends { dependency, .. } = &change {
+            self.ask_about(dependency);
         }
         let event = Event { at: self.now, change };
         self.state.apply(&event);
@@ -242,10 +248,10 @@ impl Core {
     }
 
     fn job(&self, id: JobId) -> Result<&Job, Refusal> {
-        self.state.jobs.get(&id).ok_or(if self.state.was_issued(id) {
-            Refusal::AlreadyEnded
-        } else {
-            Refusal::UnknownJob
+        self.state.jobs.get(&id).filter(|job| !job.is_copy()).ok_or_else(|| match self.state.federation.origin_of(id) {
+            Some(origin) => Refusal::Elsewhere(origin.clone()),
+            None if self.state.was_issued(id) => Refusal::AlreadyEnded,
+            None => Refusal::UnknownJob,
         })
     }
 
@@ -278,6 +284,7 @@ impl Core {
     /// The events since the last batch, with the records that they changed. Its orders may be sent
     /// once it is committed.
     pub fn take_batch(&mut self) -> (Batch, Vec<Dispatch>) {
+        self.correspond();
         self.write_letters();
         self.close_facts();
         let touched = std::mem::take(&mut self.state.touched);
@@ -289,17 +296,20 @@ impl Core {
             }
         }
         self.state.touched.freed = touched.freed;
-        let current = touched.jobs.iter().filter_map(|id| self.state.jobs.get(id));
+        // A job is accounted for where it runs, and while it waits, at its origin.
+        let is_ours = |job: &Job| job.news().is_none() && (job.origin().is_none() || job.state != JobState::Pending);
+        let current = touched.jobs.iter().filter_map(|id| self.state.jobs.get(id)).filter(|job| is_ours(job));
         let current: Vec<Job> =
             current.map(|job| Job { priority: self.ranking().priority(job), ..job.clone() }).collect();
         let ledger = Ledger {
-            jobs: Jobs(touched.requeued.into_iter().chain(current).collect()),
+            jobs: Jobs(touched.requeued.into_iter().filter(is_ours).chain(current).collect()),
             steps: touched
                 .steps
                 .iter()
                 .filter(|key| key.step.is_users())
                 .filter_map(|key| self.state.steps.get(key))
                 .cloned()
+                .chain(std::mem::take(&mut self.ledger.steps))
                 .collect(),
             facts: touched.facts,
             ..std::mem::take(&mut self.ledger)

@@ -105,7 +105,8 @@ impl Core {
             .get(node)
             .into_iter()
             .flat_map(|number| self.state.index.nodes[*number].tenants.keys());
-        let survivors = tenants.map(|(_, id)| &self.state.jobs[id]).filter(|job| job.outcome.is_none());
+        let survivors =
+            tenants.map(|(_, id)| &self.state.jobs[id]).filter(|job| job.outcome.is_none() && !job.is_claim());
         let shrunk = |job: &muster_schemas::job::Job| Change::JobShrank {
             job: job.id,
             shares: job.shares.iter().filter(|share| share.node != *node).cloned().collect(),
@@ -247,7 +248,13 @@ impl Core {
         let is_smaller = config.partitions.len() < self.state.config.partitions.len()
             || config.nodes.len() < self.state.config.nodes.len();
         let nodes: BTreeSet<&Name> = config.nodes.iter().filter(|_| is_smaller).map(|node| &node.name).collect();
-        for job in self.state.jobs.values().take_while(|_| is_smaller).filter(|job| !job.state.is_final()) {
+        for job in self
+            .state
+            .jobs
+            .values()
+            .take_while(|_| is_smaller)
+            .filter(|job| !job.state.is_final() && job.runs_at_home())
+        {
             if let Some(name) = job
                 .spec
                 .partitions

@@ -73,7 +73,8 @@ impl Core {
                 || (!partition.access.root_only && self.barrier(partition, uid, &self.caller.groups).is_some()))
     }
 
-    pub fn list_jobs(&self, ListJobs { filter, with_steps, with_hidden, with_forecast }: ListJobs) -> Listing {
+    pub fn list_jobs(&self, call: ListJobs) -> Listing {
+        let ListJobs { filter, with_steps, with_hidden, with_forecast, with_offers } = call;
         let (state, uid, is_meant) = (&self.state, self.caller.owner.uid, matcher(&filter));
         let hidden = state
             .config
@@ -82,9 +83,11 @@ impl Core {
             .filter(|partition| !with_hidden && filter.jobs.is_empty() && self.is_hidden(partition));
         let hidden: Vec<&Name> = hidden.map(|partition| &partition.name).collect();
         let matches = |job: &Job| {
-            is_meant(job)
+            (job.news().is_some() || is_meant(job))
+                && (!job.is_copy() || (with_offers && !job.is_claim()))
                 && (job.uid() == uid
-                    || (self.may_see(uid, job) && !job.spec.partitions.iter().all(|name| hidden.contains(&name))))
+                    || (self.may_see(uid, job)
+                        && !(job.runs_at_home() && job.spec.partitions.iter().all(|name| hidden.contains(&name)))))
         };
         let mut jobs: Vec<Job> = match filter.jobs.is_empty() {
             true => state.jobs.values().filter(|job| matches(job)).cloned().collect(),
@@ -104,6 +107,10 @@ impl Core {
                 found.into_values().collect()
             }
         };
+        jobs.retain_mut(|job| {
+            job.show_news();
+            job.news().is_none() || is_meant(job)
+        });
         let (ranking, is_wanted) = (
             self.ranking(),
             with_forecast && jobs.iter().any(|job| job.state == JobState::Pending && job.eligible.is_some()),
@@ -124,7 +131,12 @@ impl Core {
                     partition.map(|partition| partition.time_limit(job.spec.time_limit)).unwrap_or_default();
             }
         }
+        let unknown = filter.jobs.iter().filter(|selector| !state.was_issued(selector.job));
+        let (abroad, unknown): (Vec<_>, Vec<_>) =
+            unknown.partition(|one| state.federation.origin_of(one.job).is_some());
+        let absent = abroad.into_iter().filter(|one| selected(state, one).all(|(job, _)| job.is_copy()));
         Listing {
+            elsewhere: absent.filter_map(|one| state.federation.origin_of(one.job)).unique().cloned().collect(),
             cluster: state.config.settings.cluster_name.clone(),
             steps: jobs
                 .iter()
@@ -133,7 +145,7 @@ impl Core {
                 .filter(|step| step.key.step.is_users())
                 .map(Self::without_token)
                 .collect(),
-            unknown: filter.jobs.iter().map(|selector| selector.job).filter(|id| !state.was_issued(*id)).collect(),
+            unknown: unknown.into_iter().map(|selector| selector.job).collect(),
             jobs: Jobs(jobs),
         }
     }
@@ -161,10 +173,19 @@ impl Core {
 
     pub fn why(&self, uid: Uid, Why { job: selector }: Why) -> Result<Vec<String>, Refusal> {
         // Of an array, the tasks that wait are the interesting ones.
-        let job = selected(&self.state, &selector).map(|(job, _)| job).min_by_key(|job| job.state);
+        let found = selected(&self.state, &selector).map(|(job, _)| job).filter(|job| !job.is_copy());
+        let job = found.min_by_key(|job| (job.granted_to().is_some(), job.state));
         let job = job.ok_or_else(|| self.job(selector.job).err().unwrap_or(Refusal::UnknownJob))?;
         let is_visible = |job: &Job| self.may_see(uid, job);
-        is_visible(job).then(|| policy::explain(self.ranking(), job, &is_visible)).ok_or(Refusal::Denied)
+        is_visible(job).then_some(()).ok_or(Refusal::Denied)?;
+        let mut shown = job.clone();
+        shown.show_news();
+        let mut lines = policy::explain(self.ranking(), &shown, &is_visible);
+        // This site's nodes and queue have no bearing on it.
+        let is_elsewhere =
+            job.granted_to().is_some() || (!job.runs_at_home() && (job.is_offered() || job.state == JobState::Failed));
+        lines.truncate(if is_elsewhere { 1 } else { usize::MAX });
+        Ok([lines, self.whereabouts(job)].concat())
     }
 
     pub fn script(&self, uid: Uid, id: JobId) -> Result<Bytes, Refusal> {
@@ -213,6 +234,10 @@ impl Core {
     /// Nothing, while the job has not got there.
     pub fn awaited(&self, uid: Uid, &AwaitJob { job: id, until }: &AwaitJob) -> Result<Option<Awaited>, Refusal> {
         let job = match (self.state.index.arrays.get(&id), until) {
+            // Only its origin knows of all its tasks and attempts.
+            (_, Until::Ended) if let Some(origin) = self.state.federation.origin_of(id) => {
+                return Err(Refusal::Elsewhere(origin.clone()));
+            }
             (Some(_), Until::Ended) => self.ended_array(id),
             _ => {
                 let job = self.job(id)?;
@@ -220,6 +245,7 @@ impl Core {
                     Until::Now => true,
                     Until::Started => {
                         job.outcome.is_some()
+                            || job.news().is_some()
                             || self
                                 .state
                                 .components(job)

@@ -4,6 +4,7 @@ use muster_schemas::{
     api::scheduler::SignalTarget,
     config::{PreemptBy, PreemptMode},
     event::Change,
+    federation::FederationChange,
     ids::JobId,
     job::{Alarm, JobState, Suspension},
     text::IndexSet,
@@ -63,6 +64,9 @@ impl Core {
 
     fn start(&mut self, Start { job, partition, time_limit, shares, billing, is_backfill }: Start) {
         let record = &self.state.jobs[&job];
+        if record.is_copy() {
+            return self.record(Change::Federation(FederationChange::Claimed { offer: job, partition, shares }));
+        }
         let (priority, first_task) =
             (self.ranking().priority(record), record.array.as_ref().and_then(|part| part.tasks.first()));
         let job = self.isolate(job, first_task.map(IndexSet::one));

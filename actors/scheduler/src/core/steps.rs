@@ -99,6 +99,7 @@ impl Core {
             let job = job.ok_or_else(|| Refusal::Malformed(format!("job {} has no component {offset}", named.id)))?;
             match (job.state, job.stage) {
                 _ if job.uid() != uid => return Err(Refusal::Denied),
+                _ if let Some(site) = job.granted_to() => return Err(Refusal::Elsewhere(site.clone())),
                 (JobState::Pending, _) => return Err(Refusal::NotStarted),
                 (JobState::Running, Stage::Work) => {}
                 (JobState::Suspended, _) if call.immediate && !job.spec.for_one_step => return Err(Refusal::Busy),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use muster_schemas::{
     accounting::{Kept, KeptText},
     api::{
@@ -9,9 +10,9 @@ use muster_schemas::{
         scheduler::{Submit, Submitted},
     },
     codec,
-    dependency::{Dependency, Kind},
+    dependency::{Condition, Dependency, Kind},
     event::Change,
-    ids::{JobId, Name},
+    ids::{JobId, Name, Uid},
     job::{Component, Hold, JobSpec},
     limits,
     request::{Chunk, Request},
@@ -60,15 +61,11 @@ impl Core {
     }
 
     pub(super) fn admit(&self, account: &Account, mut call: Submit) -> Result<Admitted, Refusal> {
-        let (settings, count) = (&self.state.config.settings, 1 + call.components.len());
+        let count = 1 + call.components.len();
         self.check_can_act_as(account.owner.uid)?;
-        self.check_clusters(&call.clusters)?;
+        let choice = self.choose_sites(&account.owner, &call)?;
         Refusal::check_limit("The number of components", count, limits::COMPONENTS)?;
-        Refusal::check_limit(
-            "The number of jobs",
-            self.state.jobs.values().len() + count,
-            settings.max_job_count as usize,
-        )?;
+        self.check_job_count(count)?;
         Refusal::check_limit("The script's size in bytes", call.script.len(), limits::SCRIPT_BYTES)?;
         check_sizes(&call.context, &(&call.spec, &call.components))?;
         self.check_dependency(&call.dependency, None)?;
@@ -78,7 +75,15 @@ impl Core {
                 (count > 1).then_some(Component { leader: self.state.next_job(), offset, count: count as u32 });
             spec.batch.take_if(|_| offset > 0);
             spec.recurrence.take_if(|_| count > 1);
-            excess = excess.or(self.admit_spec(account, spec)?);
+            spec.choice = choice.clone();
+            if choice.as_ref().is_some_and(|choice| !choice.runs_at_home) {
+                spec.owner = account.owner.clone();
+                self.check_array(spec)?;
+                check_chunks(&spec.request).and_then(|()| check_mail(spec))?;
+            } else {
+                let jobs = spec.array.as_ref().map_or(count as u32, |array| array.tasks.len());
+                excess = excess.or(self.admit_spec(account, spec, jobs)?).filter(|_| choice.is_none());
+            }
             if spec.latest_start().is_some_and(|latest| latest < earliest) {
                 return Err(Refusal::Deadline);
             }
@@ -95,7 +100,19 @@ impl Core {
         Ok(Admitted { corresponding: corresponding_tasks(&call.spec, &call.dependency)?, call, excess })
     }
 
-    fn admit_spec(&self, Account { owner, groups }: &Account, spec: &mut JobSpec) -> Result<Option<String>, Refusal> {
+    pub(super) fn check_job_count(&self, more: usize) -> Result<(), Refusal> {
+        let most = self.state.config.settings.max_job_count as usize;
+        Refusal::check_limit("The number of jobs", self.state.jobs.values().len() + more, most)
+    }
+
+    /// `jobs` is how many it adds to the queue.
+    pub(super) fn admit_spec(
+        &self,
+        account: &Account,
+        spec: &mut JobSpec,
+        jobs: u32,
+    ) -> Result<Option<String>, Refusal> {
+        let Account { owner, groups } = account;
         let settings = &self.state.config.settings;
         if spec.nice < 0 || spec.priority.is_some() || !spec.admin_comment.is_empty() {
             self.check_operator(owner.uid)?;
@@ -117,7 +134,6 @@ impl Core {
         self.check_access(spec, groups)?;
         self.check_reserved(spec, groups)?;
         check_mail(spec)?;
-        let jobs = spec.array.as_ref().map_or(spec.component.map_or(1, |own| own.count), |array| array.tasks.len());
         Ok(self.check_partitions(spec)?.or(self.check_limits(spec, jobs.into())?))
     }
 
@@ -125,22 +141,11 @@ impl Core {
         let Submit { token, mut spec, script, context, hold, begin, dependency, components, .. } = call;
         if let Some(batch) = &mut spec.batch {
             (batch.script, batch.context) = (self.store(&script), self.store(&context));
-            let (stored, job, owner) = (&self.state.config.settings.stored, self.state.next_job(), spec.owner.uid);
-            let environment = || codec::decode::<Context>(&context).unwrap_or_default().environment;
-            let texts = [
-                stored.contains("job_script").then_some((Kept::Script, script)),
-                stored.contains("job_env").then(|| (Kept::Environment, environment())),
-            ];
-            self.ledger.texts.extend(texts.into_iter().flatten().map(|(kind, bytes)| KeptText {
-                job,
-                owner,
-                kind,
-                bytes,
-            }));
+            self.keep_texts(self.state.next_job(), spec.owner.uid, &script, &context);
         }
         let job = self.state.next_job();
-        for spec in [spec].into_iter().chain(components) {
-            let (job, spec) = (self.state.next_job(), self.share(spec));
+        for (offset, spec) in (0..).zip([spec].into_iter().chain(components)) {
+            let (job, spec) = (JobId(job.0 + offset), self.share(spec));
             self.record(Change::JobSubmitted { job, token, spec, hold: hold.then_some(Hold::User) });
             self.counts.submitted += 1;
             if let Some(begin) = begin.filter(|begin| *begin > self.now) {
@@ -156,8 +161,9 @@ impl Core {
                 dependency.conditions.iter_mut().filter(|condition| condition.kind == Kind::AfterCorresponding)
             {
                 let array = self.state.family(condition.job).next().and_then(|other| other.spec.array.as_ref());
-                (condition.kind, condition.task) =
-                    (Kind::AfterOk, array.filter(|array| array.tasks.contains(task)).map(|_| task));
+                let is_abroad = self.state.federation.origin_of(condition.job).is_some();
+                let has_it = is_abroad || array.is_some_and(|array| array.tasks.contains(task));
+                (condition.kind, condition.task) = (Kind::AfterOk, has_it.then_some(task));
             }
             let job = self.isolate(job, Some(IndexSet::one(task)));
             self.record(Change::JobDepends { job, dependency });
@@ -165,10 +171,15 @@ impl Core {
         job
     }
 
-    fn check_clusters(&self, names: &[String]) -> Result<(), Refusal> {
-        let ours = &self.state.config.settings.cluster_name;
-        let is_meant = names.is_empty() || names.iter().any(|name| name == "all" || name.eq_ignore_ascii_case(ours));
-        is_meant.then_some(()).ok_or_else(|| Refusal::UnknownCluster(ours.clone()))
+    /// Hands accounting what `AccountingStoreFlags` asks for.
+    pub(super) fn keep_texts(&mut self, job: JobId, owner: Uid, script: &Bytes, context: &Bytes) {
+        let stored = &self.state.config.settings.stored;
+        let environment = || codec::decode::<Context>(context).unwrap_or_default().environment;
+        let texts = [
+            stored.contains("job_script").then(|| (Kept::Script, script.clone())),
+            stored.contains("job_env").then(|| (Kept::Environment, environment())),
+        ];
+        self.ledger.texts.extend(texts.into_iter().flatten().map(|(kind, bytes)| KeptText { job, owner, kind, bytes }));
     }
 
     pub(super) fn share(&mut self, mut spec: JobSpec) -> Arc<JobSpec> {
@@ -209,19 +220,21 @@ impl Core {
 
     pub(super) fn check_dependency(&self, dependency: &Dependency, of: Option<JobId>) -> Result<(), Refusal> {
         Refusal::check_limit("The number of dependencies", dependency.conditions.len(), limits::DEPENDENCIES)?;
-        for condition in &dependency.conditions {
-            let (id, member) = (condition.job, self.state.family(condition.job).next());
-            let has =
-                |task| member.is_none_or(|job| job.spec.array.as_ref().is_some_and(|array| array.tasks.contains(task)));
-            let problem = match condition.task {
-                _ if !self.state.was_issued(id) => format!("there is no job {id}"),
-                _ if of == Some(id) => format!("job {id} would wait for itself"),
-                Some(task) if !has(task) => format!("job {id} has no task {task}"),
-                _ => continue,
-            };
-            return Err(Refusal::Dependency(problem));
-        }
-        Ok(())
+        dependency.conditions.iter().try_for_each(|condition| self.check_condition(condition, of))
+    }
+
+    /// Another site says later whether it has the job.
+    pub(super) fn check_condition(&self, condition: &Condition, of: Option<JobId>) -> Result<(), Refusal> {
+        let (id, member) = (condition.job, self.state.family(condition.job).next());
+        let has =
+            |task| member.is_none_or(|job| job.spec.array.as_ref().is_some_and(|array| array.tasks.contains(task)));
+        Err(Refusal::Dependency(match condition.task {
+            _ if self.state.federation.origin_of(id).is_some() => return Ok(()),
+            _ if !self.state.was_issued(id) => format!("there is no job {id}"),
+            _ if of == Some(id) => format!("job {id} would wait for itself"),
+            Some(task) if !has(task) => format!("job {id} has no task {task}"),
+            _ => return Ok(()),
+        }))
     }
 
     /// Checks that the nodes exist, and sorts them for policy to search.
@@ -238,9 +251,7 @@ impl Core {
         self.check_nodes(&mut request.required)?;
         self.check_nodes(&mut request.excluded)?;
         self.check_nodes(&mut request.chunks.iter().filter_map(|chunk| chunk.host.clone()).collect())?;
-        if !(1..=limits::CHUNKS).contains(&request.chunks.len()) || !request.chunks.iter().all(is_sound) {
-            return Err(Refusal::Malformed("the counts of nodes, tasks or CPUs are zero, too large or at odds".into()));
-        }
+        check_chunks(request)?;
         if request.chunks.len() > 1 && request.chunks.iter().any(|chunk| chunk.pooled.is_some()) {
             return Err(Refusal::Gres("GPUs in all go with one chunk only".into()));
         }
@@ -281,6 +292,12 @@ pub(super) fn check_sizes(context: &[u8], description: &impl serde::Serialize) -
         codec::encode(description).len(),
         limits::DESCRIPTION_BYTES,
     )
+}
+
+pub(super) fn check_chunks(request: &Request) -> Result<(), Refusal> {
+    let are_sound = (1..=limits::CHUNKS).contains(&request.chunks.len()) && request.chunks.iter().all(is_sound);
+    let problem = "the counts of nodes, tasks or CPUs are zero, too large or at odds";
+    are_sound.then_some(()).ok_or_else(|| Refusal::Malformed(problem.into()))
 }
 
 fn is_sound(chunk: &Chunk) -> bool {

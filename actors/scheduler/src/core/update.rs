@@ -19,7 +19,7 @@ use muster_schemas::{
 use super::{
     Core,
     admission::set_memory,
-    submit::{check_mail, check_sizes},
+    submit::{check_chunks, check_mail, check_sizes},
 };
 
 fn take<T: Clone>(place: &mut T, new: &Option<T>) {
@@ -100,7 +100,20 @@ impl Core {
         }
         check_sizes(&[], &spec)?;
         check_mail(&spec)?;
-        if is_pending {
+        if let Some(choice) = spec.choice.as_mut().filter(|_| is_pending) {
+            let mut asked = described(&choice.asked, update);
+            asked.time_limit = time_limit.or(asked.time_limit);
+            let request = std::sync::Arc::make_mut(&mut asked.request);
+            resize(request, update);
+            for gres in asked.gres.iter().filter(|_| !pending.gres.is_empty()) {
+                self.check_gres(Some(gres))?;
+                request.chunks.iter_mut().for_each(|chunk| gres.shape(chunk));
+            }
+            check_chunks(request)?;
+            spec.request = if choice.runs_at_home { spec.request } else { asked.request.clone() };
+            choice.asked = asked.into();
+        }
+        if is_pending && job.runs_at_home() {
             let request = std::sync::Arc::make_mut(&mut spec.request);
             let described = spec.pbs.as_ref().map(|_| request.clone());
             resize(request, update);

@@ -60,7 +60,7 @@ pub fn fit_together<'a>(state: &State, specs: impl IntoIterator<Item = &'a JobSp
 }
 
 /// How many more of its array's tasks may run.
-fn throttle_room(state: &State, job: &Job) -> u32 {
+pub fn throttle_room(state: &State, job: &Job) -> u32 {
     let running = || state.index.arrays.get(&job.family()).map_or(0, |array| array.running);
     job.throttle().map_or(u32::MAX, |throttle| throttle.saturating_sub(running()))
 }

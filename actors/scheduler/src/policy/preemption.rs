@@ -255,11 +255,12 @@ impl<'a> Planner<'a> {
     }
 
     /// It starts at once if its victims are only suspended. Otherwise they are ended, and it waits.
+    /// Another site's job displaces none: it may be granted elsewhere before they have gone.
     pub(super) fn start_by_preemption(&mut self, job: &'a Job) -> Option<()> {
         let state = self.ranking.view.state;
         let tiers = state.config.partitions.iter().map(|partition| u32::from(partition.policy.tier));
         let lowest = tiers.filter(|_| state.index.preempt_by == Some(PreemptBy::Tier)).min().unwrap_or(0);
-        let mut placers = state.index.preempt_by.map(|_| self.placers(job))?;
+        let mut placers = state.index.preempt_by.filter(|_| job.origin().is_none()).map(|_| self.placers(job))?;
         placers.retain(|placer| self.own_level(placer) > lowest);
         if placers.is_empty() || !self.may_examine(job) {
             return None;

@@ -157,7 +157,7 @@ impl Ranking<'_> {
     pub fn score(&self, spec: &JobSpec, partition: &PartitionConfig, rank: &Rank) -> f64 {
         let scheduling = &self.view.state.config.settings.scheduling;
         let own = || match scheduling.priority {
-            PriorityKind::Basic => BASIC_TOP - (rank.family.0 % (1 << 31)) as f64,
+            PriorityKind::Basic => BASIC_TOP - rank.family.count() as f64,
             _ => {
                 let Factors { plain, tres, urgency } = self.factors(spec, partition, rank);
                 let weighted = plain.iter().zip(scheduling.weights).map(|(factor, weight)| factor * f64::from(weight));

@@ -207,8 +207,10 @@ impl<'a> Explainer<'a> {
             (Some(Hold::Admin), _) => Reason::JobHeldAdmin,
             (_, Some(dependency)) if dependency.is_hopeless() => Reason::DependencyNeverSatisfied,
             (_, Some(_)) => Reason::Dependency,
+            _ if job.granted_to().is_some() => Reason::None,
             _ if job.begin.is_some() => Reason::BeginTime,
             _ if throttle_room(state, job) == 0 => Reason::JobArrayTaskLimit,
+            _ if !job.runs_at_home() => Reason::Resources,
             _ if let Some(breach) = super::limits::joint_breach(self.ranking.view, job) => {
                 Reason::Limit(breach.limit.reason().into())
             }

@@ -45,6 +45,7 @@ impl State {
                 }
             }
             Change::Hosts(change) => self.hosts.apply(at, change),
+            Change::Federation(change) => self.apply_federation(at, change),
             Change::NodeSilent { node } => self.change_node(node, |status| status.responding = false),
             Change::NodeDrained { node, drain } => self.change_node(node, |status| status.drain = drain.clone()),
             Change::Stored { digest, bytes } => drop(self.blobs.insert(*digest, bytes.clone())),
@@ -142,8 +143,12 @@ impl State {
     pub(super) fn change_state(&mut self, id: JobId, at: Time, change: impl FnOnce(&mut Job)) {
         let before = self.jobs.get(&id).map(|job| job.state);
         self.change_job(id, at, change);
-        if let Some(job) = self.jobs.get(&id).filter(|job| Some(job.state) != before) {
+        if let Some(job) = self.jobs.get(&id).filter(|job| Some(job.state) != before && !job.is_copy()) {
             self.feed.add(job, at);
+            // One that is pending again is told of when it is given back.
+            if !matches!(job.state, JobState::Pending | JobState::Completing | JobState::Requeued) {
+                self.federation.post_news(job);
+            }
         }
     }
 
@@ -185,6 +190,7 @@ impl State {
     }
 
     fn update(&mut self, at: Time, id: JobId, spec: &Arc<JobSpec>) {
+        self.jobs.get(&id).filter(|job| job.is_offered()).into_iter().for_each(|job| self.federation.post_offer(job));
         let mut is_renamed = false;
         self.change_job(id, at, |job| {
             if job.started.is_some() && spec.time_limit != job.spec.time_limit {
@@ -197,8 +203,10 @@ impl State {
         }
     }
 
-    fn insert(&mut self, job: Job) {
-        self.last_job = job.id;
+    pub(super) fn insert(&mut self, job: Job) {
+        if job.origin().is_none() {
+            self.last_job = job.id;
+        }
         self.index.enter_job(&job, true);
         self.index.use_blobs(blobs_of_job(&job));
         self.touched.jobs.insert(job.id);
@@ -215,7 +223,8 @@ impl State {
                 tasks: tasks.clone(),
                 is_folded: tasks.len() > 1,
             });
-            split = Some(Job { id, array, displacements: std::mem::take(&mut job.displacements), ..job.clone() });
+            let displacements = std::mem::take(&mut job.displacements);
+            split = Some(Job { id, array, displacements, abroad: None, ..job.clone() });
             job.array = rest;
         });
         split.into_iter().for_each(|job| self.insert(job));
@@ -285,15 +294,25 @@ impl State {
         }
     }
 
+    pub(super) fn remove(&mut self, id: JobId) -> Option<Box<Job>> {
+        let job = self.jobs.remove(&id)?;
+        self.index.enter_job(&job, false);
+        self.release_blobs(blobs_of_job(&job));
+        for (_, step) in self.steps.extract_if(StepKey::all_of(id), |_, _| true) {
+            self.index.step_tokens.remove(&(job.uid(), step.token));
+        }
+        if job.is_claim() {
+            self.touched.freed.extend(self.index.places_of(&job).map(|(number, _)| number));
+        }
+        Some(job)
+    }
+
     fn forget(&mut self, at: Time, ended_by: Time) {
         while let Some(&(_, id)) = self.index.ended.first().filter(|(ended, _)| *ended <= ended_by) {
-            let Some(job) = self.jobs.remove(&id) else { break };
-            self.index.enter_job(&job, false);
-            self.release_blobs(blobs_of_job(&job));
-            for (_, step) in self.steps.extract_if(StepKey::all_of(id), |_, _| true) {
-                self.index.step_tokens.remove(&(job.uid(), step.token));
+            let Some(job) = self.remove(id) else { break };
+            if job.origin().is_none() {
+                self.remember_outcome(&job);
             }
-            self.remember_outcome(&job);
         }
         while let Some(receipt) = self.receipts.pop_front_if(|receipt| receipt.at + Self::RECEIPT_LIFE <= ended_by) {
             match self.jobs.get(&receipt.job).filter(|job| job.spec.batch.is_none() && !job.state.is_final()) {
@@ -329,6 +348,7 @@ fn next_attempt(job: &Job, at: Time) -> Job {
         hold: job.hold,
         submitted: at,
         displacements: job.displacements.clone(),
+        abroad: job.abroad.clone().filter(|_| job.is_guest()),
         ..Job::default()
     }
 }

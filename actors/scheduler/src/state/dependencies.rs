@@ -20,7 +20,7 @@ enum Progress {
 impl Progress {
     fn of(job: &Job) -> Self {
         match job.state {
-            JobState::Pending => Self::Pending,
+            JobState::Pending if job.news().is_none() => Self::Pending,
             state if state.is_final() => Self::Ended { failed: state != JobState::Completed },
             _ => Self::Running,
         }
@@ -44,9 +44,10 @@ impl State {
         }
     }
 
-    /// Whether it holds, if that is settled.
-    fn verdict(&self, condition: &Condition) -> Option<bool> {
+    /// Whether it holds, if that is settled. Of another site's job, only that site can say.
+    pub fn verdict(&self, condition: &Condition) -> Option<bool> {
         match (condition.kind, self.progress(condition)) {
+            _ if self.federation.origin_of(condition.job).is_some() => None,
             (_, Progress::Pending) => None,
             (Kind::After, _) => Some(true),
             (_, Progress::Running) => None,
@@ -60,6 +61,7 @@ impl State {
         self.jobs.values().any(|other| {
             let is_ahead = other.family() < job.family() || other.state.holds_resources();
             is_ahead
+                && (other.origin().is_none() || other.state.holds_resources())
                 && !other.state.is_final()
                 && other.family() != job.family()
                 && other.leader() != job.id
@@ -69,15 +71,26 @@ impl State {
 
     pub(super) fn depend(&mut self, at: Time, id: JobId, dependency: &Dependency) {
         self.change_job(id, at, |job| job.dependency = Some(Box::new(dependency.clone())));
-        self.review(at, id, |_| true, true);
+        self.review(at, id, Self::verdict, true);
+    }
+
+    fn waiting_for(&self, job: JobId) -> impl Iterator<Item = JobId> {
+        self.index.dependents.range((job, JobId(0))..=(job, JobId(u64::MAX))).map(|(_, waiting)| *waiting)
+    }
+
+    /// Another site has told of a condition on its job.
+    pub(super) fn decide(&mut self, at: Time, told: &Condition, holds: bool) {
+        let is_it = |own: &Condition| (own.kind, own.job, own.task) == (told.kind, told.job, told.task);
+        for waiting in self.waiting_for(told.job).collect::<Vec<_>>() {
+            self.review(at, waiting, |_, condition| is_it(condition).then_some(holds), false);
+        }
     }
 
     /// `id` has started or ended.
     pub(super) fn tell_dependents(&mut self, at: Time, id: JobId) {
         let Some(job) = self.jobs.get(&id) else { return };
         let targets = [id, job.family()];
-        let waiting_for = |target| self.index.dependents.range((target, JobId(0))..=(target, JobId(u64::MAX)));
-        let dependents: Vec<JobId> = targets.into_iter().flat_map(waiting_for).map(|(_, waiting)| *waiting).collect();
+        let dependents: Vec<JobId> = targets.into_iter().flat_map(|target| self.waiting_for(target)).collect();
         let mut namesakes =
             self.index.singletons.iter().map(|id| &self.jobs[id]).filter(|other| are_namesakes(job, other));
         let next = if job.state.is_final() { namesakes.next().map(Job::family) } else { None };
@@ -90,32 +103,32 @@ impl State {
             targets.contains(&condition.job) && is_its_task
         };
         for waiting in dependents {
-            self.review(at, waiting, concerns, false);
+            self.review(at, waiting, |state, condition| concerns(condition).then(|| state.verdict(condition))?, false);
         }
         for waiting in singletons {
-            self.review(at, waiting, |_| false, true);
+            self.review(at, waiting, |_, _| None, true);
         }
     }
 
     pub(super) fn review_singletons(&mut self, at: Time, owner: Uid) {
         let waiting: Vec<JobId> =
             self.index.singletons.iter().copied().filter(|id| self.jobs[id].uid() == owner).collect();
-        waiting.into_iter().for_each(|id| self.review(at, id, |_| false, true));
+        waiting.into_iter().for_each(|id| self.review(at, id, |_, _| None, true));
     }
 
-    fn review(&mut self, at: Time, id: JobId, concerns: impl Fn(&Condition) -> bool, singleton_too: bool) {
+    fn review(&mut self, at: Time, id: JobId, judge: impl Fn(&Self, &Condition) -> Option<bool>, singleton_too: bool) {
         let Some((job, dependency)) = self.jobs.get(&id).and_then(|job| Some((job, job.dependency.as_ref()?))) else {
             return;
         };
-        let open =
-            dependency.conditions.iter().enumerate().filter(|(_, condition)| !condition.failed && concerns(condition));
+        let open = dependency.conditions.iter().enumerate().filter(|(_, condition)| !condition.failed);
         let verdicts: Vec<(usize, bool)> =
-            open.filter_map(|(place, condition)| Some((place, self.verdict(condition)?))).collect();
+            open.filter_map(|(place, condition)| Some((place, judge(self, condition)?))).collect();
         let is_alone = singleton_too && dependency.singleton && !self.has_live_namesake(job);
         let holding = || verdicts.iter().filter(|(_, holds)| *holds).map(|(place, _)| &dependency.conditions[*place]);
         let one_holds = is_alone || holding().next().is_some();
         let delayed = holding().filter(|condition| condition.delay_minutes > 0).map(|condition| {
-            let since = self.jobs.get(&condition.job).and_then(|job| job.started.or(job.ended));
+            let since = self.jobs.get(&condition.job).and_then(|job| job.started.or(job.ended).or(Some(at)));
+            let since = since.or(self.federation.origin_of(condition.job).map(|_| at));
             since.unwrap_or_default().plus_seconds(u64::from(condition.delay_minutes) * 60)
         });
         let begin = delayed.max().filter(|begin| *begin > at);

@@ -11,6 +11,7 @@ use fixedbitset::FixedBitSet;
 use muster_schemas::{
     accounts::Accounts,
     config::{Config, NodeConfig},
+    federation::Abroad,
     ids::{Digest, JobId, Name, StepKey, Token, Uid},
     job::{Alarm, Job, JobSpec, JobState, Occasion, Suspension},
     request::{Share, Tenure},
@@ -60,6 +61,12 @@ pub struct Index {
     /// Each job that is waited for, with one that waits.
     pub dependents: BTreeSet<(JobId, JobId)>,
     pub singletons: BTreeSet<JobId>,
+    /// The jobs that are on offer to other sites, by what they ask of those.
+    pub offered: BTreeMap<Class, BTreeSet<JobId>>,
+    /// Each throttled array that names other sites, with each of its pending records.
+    pub throttled: BTreeSet<(JobId, JobId)>,
+    /// Other sites' offers and this one's claims, after the origin. Claims have the highest ids.
+    pub copies: BTreeSet<(Name, JobId)>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -118,8 +125,14 @@ fn departure(job: &Job) -> Time {
     }
 }
 
-pub(super) fn is_ready(job: &Job) -> bool {
-    job.state == JobState::Pending && job.hold.is_none() && job.dependency.is_none() && job.begin.is_none()
+/// It waits for nothing but resources.
+pub fn is_ready(job: &Job) -> bool {
+    let is_free = || match job.abroad.as_deref() {
+        Some(Abroad::Granted { .. } | Abroad::Claim { .. }) => false,
+        Some(Abroad::Guest { attempt, .. }) => *attempt == job.attempt,
+        _ => true,
+    };
+    job.state == JobState::Pending && job.hold.is_none() && job.dependency.is_none() && job.begin.is_none() && is_free()
 }
 
 /// What must be done about a job because its dependency can no longer be met: its owner is told, or it is ended.
@@ -133,6 +146,7 @@ pub fn hopelessness(job: &Job) -> Option<Option<Alarm>> {
 /// When the scheduler must next look at a job, whatever else happens.
 fn due(job: &Job) -> Option<Time> {
     match job.state {
+        _ if job.granted_to().is_some() || job.is_claim() => None,
         JobState::Pending if hopelessness(job).is_some() => Some(Time::default()),
         JobState::Pending => job.begin.into_iter().chain(job.spec.latest_start()).min(),
         JobState::Running | JobState::Suspended => job.next_alarm().map(|(due, _)| due),
@@ -151,7 +165,7 @@ fn include<T: Ord>(set: &mut BTreeSet<T>, value: T, present: bool) {
 impl Index {
     /// Enters a job as it stands, or takes it out.
     pub(super) fn enter_job(&mut self, job: &Job, present: bool) {
-        if is_ready(job) && job.leader() == job.id {
+        if is_ready(job) && job.leader() == job.id && job.runs_at_home() {
             let class = Class(job.spec.clone());
             let queue = self.ready.entry(class.clone()).or_default();
             include(queue, Rank::of(job, job.submitted), present);
@@ -159,6 +173,7 @@ impl Index {
                 self.ready.remove(&class);
             }
         }
+        self.enter_abroad(job, present);
         self.backlog.enter(job, present);
         if let Some((accounts, config)) = self.limits.as_ref().filter(|_| !job.state.is_final()) {
             tallies::enter(&mut self.tallies, accounts, config, job, present);
@@ -190,6 +205,7 @@ impl Index {
             let array = self.arrays.entry(part.array).or_default();
             include(&mut array.members, job.id, present);
             let count = match job.state {
+                JobState::Pending if job.granted_to().is_some() => &mut array.running,
                 JobState::Pending => &mut array.pending,
                 state if state.holds_resources() => &mut array.running,
                 JobState::Completed => &mut 0,
@@ -198,6 +214,26 @@ impl Index {
             *count = if present { *count + 1 } else { count.saturating_sub(1) };
             if array.members.is_empty() {
                 self.arrays.remove(&part.array);
+            }
+        }
+    }
+
+    fn enter_abroad(&mut self, job: &Job, present: bool) {
+        if let Some(choice) = &job.spec.choice {
+            if job.is_offered() {
+                let class = Class(choice.asked.clone());
+                include(self.offered.entry(class.clone()).or_default(), job.id, present);
+                if self.offered[&class].is_empty() {
+                    self.offered.remove(&class);
+                }
+            }
+            if job.throttle().is_some() && is_ready(job) {
+                include(&mut self.throttled, (job.family(), job.id), present);
+            }
+        } else if let Some(origin) = job.origin().filter(|_| job.is_copy()) {
+            include(&mut self.copies, (origin.clone(), job.id), present);
+            for (number, share) in self.places_of(job).filter(|_| job.is_claim()).collect::<Vec<_>>() {
+                self.enter_share(number, job, &share, present);
             }
         }
     }
@@ -398,7 +434,7 @@ impl State {
     pub(super) fn review_eligibility(&self, job: &mut Job, at: Time) {
         if job.state == JobState::Pending && is_ready(job) != job.eligible.is_some() {
             job.eligible = is_ready(job).then_some(at);
-            job.outlook = job.eligible.and_then(|_| self.outlook(&job.spec, at));
+            job.outlook = job.eligible.filter(|_| job.runs_at_home()).and_then(|_| self.outlook(&job.spec, at));
         }
     }
 

@@ -4,6 +4,7 @@ mod apply;
 mod dependencies;
 mod equipment;
 mod failures;
+mod federation;
 mod feed;
 mod habits;
 mod holdings;
@@ -21,7 +22,8 @@ use std::{
 };
 
 use bytes::Bytes;
-pub use index::{Index, Tenant, hopelessness};
+pub use federation::names;
+pub use index::{Index, Tenant, hopelessness, is_ready};
 use muster_schemas::{
     accounts::Accounts,
     config::{Config, PartitionConfig},
@@ -50,6 +52,7 @@ pub struct State {
     pub file_config: Arc<Config>,
     pub node_status: BTreeMap<Name, NodeStatus>,
     pub hosts: muster_schemas::hosts::Hosts,
+    pub federation: federation::Federation,
     pub jobs: table::JobTable,
     /// Ended steps stay as long as their job, so that a repeated request finds the step it made.
     pub steps: BTreeMap<StepKey, Step>,
@@ -91,7 +94,7 @@ struct Receipt {
 pub struct Touched {
     pub jobs: BTreeSet<JobId>,
     pub steps: BTreeSet<StepKey>,
-    /// Attempts that ended in a requeue, which the jobs no longer show.
+    /// Attempts that ended in a requeue or went to another site, which the jobs no longer show.
     pub requeued: Vec<Job>,
     pub facts: Vec<(Time, muster_schemas::facts::Fact)>,
     /// The nodes on which jobs have stopped since the last plan.
@@ -117,7 +120,8 @@ impl State {
     }
 
     pub fn next_job(&self) -> JobId {
-        JobId((self.last_job.0 + 1).max(self.config.settings.first_job_id))
+        let least = JobId((self.last_job.0 + 1).max(self.config.settings.first_job_id));
+        self.federation.own().map_or(least, |own| least.or_next_of(own.number))
     }
 
     /// The limits that are in force for a job in this partition.
@@ -125,8 +129,9 @@ impl State {
         tallies::rules(&self.accounts, &self.config, spec, partition)
     }
 
+    /// By this site.
     pub fn was_issued(&self, job: JobId) -> bool {
-        job <= self.last_job
+        job <= self.last_job && self.federation.origin_of(job).is_none()
     }
 
     /// The records in memory that go by this id: a job, or all of an array.

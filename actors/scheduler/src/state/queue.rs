@@ -3,6 +3,7 @@
 use std::{cmp::Ordering, sync::Arc};
 
 use muster_schemas::{
+    federation::Abroad,
     ids::JobId,
     job::{Job, JobSpec},
     time::Time,
@@ -59,8 +60,9 @@ impl Eq for Class {}
 /// A job's place in its class, where lower goes first, and the times that its priority depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    /// No other job has been ended to make room for it.
+    /// No other job has been ended to make room for it, and no claim has kept room for it.
     pub is_ordinary: bool,
+    /// Of another site's job: the local one that it came after.
     pub family: JobId,
     first_task: u32,
     pub job: JobId,
@@ -79,6 +81,11 @@ impl Rank {
             .displacements
             .last()
             .is_none_or(|(at, _, by)| *by != job.id || *at < job.submitted.max(job.eligible.unwrap_or_default()));
-        Self { is_ordinary, family: job.family(), first_task, job: job.id, submitted: job.submitted, eligible, due }
+        let (is_ordinary, family) = match job.abroad.as_deref() {
+            Some(Abroad::Offer { turn, .. }) => (true, *turn),
+            Some(Abroad::Guest { turn, .. }) => (false, *turn),
+            _ => (is_ordinary, job.family()),
+        };
+        Self { is_ordinary, family, first_task, job: job.id, submitted: job.submitted, eligible, due }
     }
 }

@@ -148,7 +148,7 @@ pub static FIELDS: &[Field<Row>] = &[
     measured("AvePages", 10, |r, s| figure(r, s, Pages, Ave)),
     measured("AveRSS", 10, |r, s| figure(r, s, Rss, Ave)),
     measured("AveVMSize", 10, |r, s| figure(r, s, Virtual, Ave)),
-    column("Cluster", 10, |_, s| s.cluster.clone()),
+    column("Cluster", 10, |r, _| r.job.cluster.clone()),
     column("Comment", 14, |r, _| r.of_job(|j| j.comment.clone())),
     column("Constraints", 19, |r, _| r.of_job(|j| j.constraints.clone())),
     measured("ConsumedEnergy", 14, |r, s| usage::energy(r.joules(), s)),

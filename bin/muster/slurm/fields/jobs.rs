@@ -151,6 +151,47 @@ pub fn planned_nodes(job: &Job) -> &str {
     job.forecast.as_ref().map_or("", |forecast| &forecast.1)
 }
 
+/// The site that runs it, or else the one that lists it. `home` is the one that was asked.
+pub fn site<'a>(job: &'a Job, home: &'a str) -> &'a str {
+    job.granted_to().map_or(lister(job, home), |site| site)
+}
+
+fn lister<'a>(job: &'a Job, home: &'a str) -> &'a str {
+    job.listed_at.as_deref().map_or(home, |site| site)
+}
+
+#[derive(Default)]
+pub struct Siblings {
+    pub origin: String,
+    /// Of another site's job, only this one is known.
+    pub viable: String,
+    pub active: String,
+}
+
+/// Nothing, for a job that names no other site.
+pub fn siblings(job: &Job, home: &str) -> Option<Siblings> {
+    let here = lister(job, home);
+    let Some(choice) = &job.spec.choice else {
+        return job.origin().map(|origin| Siblings {
+            origin: origin.to_string(),
+            viable: here.into(),
+            active: here.into(),
+        });
+    };
+    let viable = choice.runs_at_home.then_some(here).into_iter().chain(choice.sites.iter().map(|site| &**site));
+    let viable = viable.collect::<Vec<_>>().join(",");
+    let active = if job.is_offered() { viable.clone() } else { site(job, home).into() };
+    Some(Siblings { origin: here.into(), viable, active })
+}
+
+pub fn cluster_features(job: &Job) -> &str {
+    job.spec.choice.as_ref().map_or("", |choice| &choice.features)
+}
+
+fn sibling_column(job: &Job, style: &Style, choose: fn(Siblings) -> String) -> String {
+    siblings(job, &style.cluster).map_or("NA".into(), choose)
+}
+
 fn seconds_left(job: &Job, style: &Style) -> Option<u64> {
     Some(job.time_limit.seconds()?.saturating_sub(job.run_seconds(style.now)))
 }
@@ -244,7 +285,7 @@ pub static FIELDS: &[Field<Job>] = &[
     field("AccrueTime", ' ', "ACCRUE_TIME", |j, s| s.time_or(j.eligible, "N/A")),
     field("admin_comment", ' ', "ADMIN_COMMENT", |j, _| or_null(&j.spec.admin_comment)),
     field("AllocSID", ' ', "ALLOC_SID", |j, _| j.spec.submit_session.to_string()),
-    field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
+    field("Cluster", ' ', "CLUSTER", |j, s| site(j, &s.cluster).into()),
     field("CPUsPerTask", ' ', "CPUS_PER_TASK", |j, _| chunk(j).cpus_per_copy().to_string()),
     field("CronJob", ' ', "CRON_JOB", |j, _| if j.spec.recurrence.is_some() { "Yes" } else { "No" }.into()),
     field("HetJobID", ' ', "HET_JOB_ID", |j, _| or_absent(j.spec.component.map(|own| own.leader))),
@@ -262,11 +303,15 @@ pub static FIELDS: &[Field<Job>] = &[
     field("Prefer", ' ', "PREFER", |j, _| or_null(&j.spec.request.preferred.text)),
     field("SLUID", ' ', "SLUID", |j, _| sluid(j.id, j.attempt)),
     field("tres-per-task", ' ', "TRES_PER_TASK", |j, _| wish(j, "TresPerTask")),
+    field("ClusterFeature", ' ', "CLUSTER_FEATURES", |j, _| or_null(cluster_features(j))),
+    field("Origin", ' ', "ORIGIN", |j, s| sibling_column(j, s, |siblings| siblings.origin)),
+    field("OriginRaw", ' ', "ORIGIN_RAW", |j, s| siblings(j, &s.cluster).map_or("NA".into(), |_| j.id.site().to_string())),
+    field("SiblingsActive", ' ', "ACTIVE_SIBLINGS", |j, s| sibling_column(j, s, |siblings| siblings.active)),
+    field("SiblingsViable", ' ', "VIABLE_SIBLINGS", |j, s| sibling_column(j, s, |siblings| siblings.viable)),
     // No job here can ask for these, and scripts that list them get what Slurm shows for one that has not.
     field("BoardsPerNode", ' ', "BOARDS_PER_NODE", |_, _| "0".into()),
     field("BurstBuffer", ' ', "BURST_BUFFER", |_, _| "(null)".into()),
     field("BurstBufferState", ' ', "BURST_BUFFER_STATE", |_, _| "(null)".into()),
-    field("ClusterFeature", ' ', "CLUSTER_FEATURES", |_, _| "(null)".into()),
     field("Container", ' ', "CONTAINER", |_, _| "(null)".into()),
     field("ContainerID", ' ', "CONTAINERID", |_, _| "(null)".into()),
     field("cpus-per-tres", ' ', "CPUS_PER_TRES", |j, _| wish(j, "CpusPerTres")),
@@ -275,11 +320,8 @@ pub static FIELDS: &[Field<Job>] = &[
     field("mem-per-tres", ' ', "MEM_PER_TRES", |j, _| wish(j, "MemPerTres")),
     field("Network", ' ', "NETWORK", |_, _| "(null)".into()),
     field("NTPerBoard", ' ', "NTASKS_PER_BOARD", |_, _| "0".into()),
-    field("Origin", ' ', "ORIGIN", |_, _| "NA".into()),
     field("Reboot", ' ', "REBOOT", |_, _| "0".into()),
     field("ResizeTime", ' ', "RESIZE_TIME", |_, _| "N/A".into()),
-    field("SiblingsActive", ' ', "ACTIVE_SIBLINGS", |_, _| "NA".into()),
-    field("SiblingsViable", ' ', "VIABLE_SIBLINGS", |_, _| "NA".into()),
     field("SPerBoard", ' ', "SOCKETS_PER_BOARD", |_, _| "0".into()),
     field("tres-bind", ' ', "TRES_BIND", |j, _| wish(j, "TresBind")),
     field("tres-freq", ' ', "TRES_FREQ", |j, _| wish(j, "TresFreq")),

@@ -201,7 +201,7 @@ pub static FIELDS: &[Field<Group>] = &[
     field("Cores", 'Y', "CORES", |g: &Group, _| g.least(|n| n.config.cores_per_socket.into())).kind(Amount),
     field("Threads", 'Z', "THREADS", |g: &Group, _| g.least(|n| n.config.threads_per_core.into())).kind(Amount),
     field("AllocMem", ' ', "ALLOCMEM", |g, _| g.first(|n| n.allocated.memory_mb.to_string())),
-    field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
+    field("Cluster", 'V', "CLUSTER", |_, s| s.cluster.clone()),
     field("Comment", ' ', "COMMENT", |g, _| g.first(|n| or_null(&n.config.comment))),
     field("Extra", ' ', "EXTRA", |g, _| g.first(|n| or_null(&n.config.extra))),
     field("GresUsed", ' ', "GRES_USED", |g, _| g.first(|node| or_null(&gres::used(node)))),

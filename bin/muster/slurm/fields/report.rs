@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::{Field, Kind, Style, Units, layout::pad, printable};
 
 /// The options that `sacct` and `sstat` have in common.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Presentation {
     pub fields: Vec<String>,
     pub no_header: bool,

@@ -64,7 +64,7 @@ pub static FIELDS: &[Field<StepRow>] = &[
     field("JobId", ' ', "JOBID", |r, _| r.job.id.to_string()),
     field("ArrayJobId", ' ', "ARRAY_JOB_ID", |r, _| r.job.family().to_string()),
     field("ArrayTaskId", ' ', "ARRAY_TASK_ID", |r, _| r.job.array_task().map_or("N/A".into(), |(_, task)| task.to_string())),
-    field("Cluster", ' ', "CLUSTER", |_, s| s.cluster.clone()),
+    field("Cluster", ' ', "CLUSTER", |r, s| super::jobs::site(&r.job, &s.cluster).into()),
     field("StepState", ' ', "STATE", |r, _| r.state().into()),
     field("NumCPUs", ' ', "CPUS", |r, _| request::total(&r.step.shares).cpus.to_string()),
 ];

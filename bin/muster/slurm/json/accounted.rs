@@ -86,7 +86,7 @@ pub fn accounted(job: &JobRecord, with_steps: bool, style: &Style) -> Value {
     let steps: Vec<Value> =
         job.steps.iter().filter(|_| with_steps).map(|step| accounted_step(job, step, style)).collect();
     let identity = json!({
-        "job_id": job.id, "name": name, "cluster": style.cluster, "account": job.account, "user": job.user, "group": job.group,
+        "job_id": job.id, "name": name, "cluster": job.cluster, "account": job.account, "user": job.user, "group": job.group,
         "partition": job.partition, "qos": job.qos, "constraints": job.constraints, "wckey": {"wckey": job.wckey},
         "comment": {"administrator": job.admin_comment, "job": job.comment, "system": job.launch_error}, "submit_line": submit_line,
         "working_directory": job.work_dir, "stdin": job.input, "stdout": job.output, "stderr": job.error,

@@ -52,8 +52,11 @@ pub fn job(job: &Job, cluster: &str, style: &Style) -> Value {
         "stderr_expanded": jobs::file(job, |streams| streams.error.as_ref()),
     });
     let (component, mail) = (spec.component, spec.mail.clone().unwrap_or_default());
+    let siblings = jobs::siblings(job, cluster).unwrap_or_default();
     let rest = json!({
-        "cluster": cluster, "admin_comment": spec.admin_comment, "extra": spec.extra, "sluid": sluid(job.id, job.attempt),
+        "federation_origin": siblings.origin, "federation_siblings_active": siblings.active,
+        "federation_siblings_viable": siblings.viable, "cluster_features": jobs::cluster_features(job),
+        "cluster": jobs::site(job, cluster), "admin_comment": spec.admin_comment, "extra": spec.extra, "sluid": sluid(job.id, job.attempt),
         "het_job_id": number::<u64>(component.map_or(0, |own| own.leader.0)),
         "het_job_offset": number::<u32>(component.map_or(0, |own| own.offset)),
         "het_job_id_set": jobs::component_ids(job).unwrap_or_default(),
@@ -83,7 +86,7 @@ pub fn step(row @ StepRow { job, step }: &StepRow, cluster: &str, style: &Style)
     let (total, running) = (request::total(&step.shares), step.pauses.seconds_run(Some(step.started), style.now));
     let (array, task) = job.array_task().map_or((0, u32::MAX - 1), |(array, task)| (array.0, task));
     json!({
-        "id": step.key.to_string(), "name": step.spec.name, "cluster": cluster, "user": job.spec.owner.user,
+        "id": step.key.to_string(), "name": step.spec.name, "cluster": jobs::site(job, cluster), "user": job.spec.owner.user,
         "array": {"job_id": array, "task_id": task}, "sluid": sluid(job.id, job.attempt), "state": [row.state()],
         "partition": job.partition_list(), "nodes": request::node_list(&step.shares), "number_cpus": total.cpus,
         "number_tasks": request::task_count(&step.shares), "tres": {"allocation": style.tres(&total, step.shares.len() as u32)},

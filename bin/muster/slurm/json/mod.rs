@@ -54,6 +54,11 @@ fn meta(cluster: &str) -> Value {
     })
 }
 
+/// The sites that are left out.
+fn errors() -> Value {
+    muster::failure::gaps().iter().map(|gap| json!({"description": gap, "error": gap, "error_number": 1})).collect()
+}
+
 pub fn print_object(notation: Notation, cluster: &str, key: &str, object: Value) -> Result<u8> {
     let whole = json!({key: object, "meta": meta(cluster), "errors": [], "warnings": []});
     match notation {
@@ -73,7 +78,7 @@ pub fn print(notation: Notation, cluster: &str, key: &str, records: impl Iterato
             for (place, record) in records.enumerate() {
                 write!(out, "{}\n    {record}", if place > 0 { "," } else { "" })?;
             }
-            writeln!(out, "\n  ],\n  \"meta\": {meta},\n  \"errors\": [],\n  \"warnings\": []\n}}")?;
+            writeln!(out, "\n  ],\n  \"meta\": {meta},\n  \"errors\": {},\n  \"warnings\": []\n}}", errors())?;
         }
         Notation::Yaml => {
             let mut records = records.peekable();
@@ -81,7 +86,7 @@ pub fn print(notation: Notation, cluster: &str, key: &str, records: impl Iterato
             for record in records {
                 write!(out, "{}", yaml(Value::Array(vec![record]))?)?;
             }
-            write!(out, "{}", yaml(json!({"meta": meta, "errors": [], "warnings": []}))?)?;
+            write!(out, "{}", yaml(json!({"meta": meta, "errors": errors(), "warnings": []}))?)?;
         }
     }
     Ok(out.flush().map(|()| 0)?)

@@ -17,6 +17,7 @@ pub enum Entity {
     Cluster,
     Config,
     Coordinator,
+    Federation,
     Qos,
     Runaways,
     Tres,
@@ -31,6 +32,7 @@ pub struct Scope {
     pub users: Vec<Name>,
     pub partitions: Vec<Name>,
     pub clusters: Vec<Name>,
+    pub federations: Vec<Name>,
     pub qos: Vec<Name>,
     pub wckeys: Vec<Name>,
 }
@@ -52,7 +54,8 @@ pub fn is_among(list: &[Name], name: &str) -> bool {
 }
 
 fn entity(word: &str) -> Result<Entity> {
-    let known = "accounts acct associations clusters configuration coordinators qos runawayjobs tres users wckeys";
+    let known =
+        "accounts acct associations clusters configuration coordinators federations qos runawayjobs tres users wckeys";
     Ok(
         match keyword(word, known)
             .with_context(|| format!("the entity {word} is unknown, or not supported by Muster"))?
@@ -62,6 +65,7 @@ fn entity(word: &str) -> Result<Entity> {
             "clusters" => Entity::Cluster,
             "configuration" => Entity::Config,
             "coordinators" => Entity::Coordinator,
+            "federations" => Entity::Federation,
             "qos" => Entity::Qos,
             "runawayjobs" => Entity::Runaways,
             "tres" => Entity::Tres,
@@ -110,6 +114,7 @@ impl Clause {
                 return muster::options::add(&mut scope.wckeys, items(&pair.value).map(Name::from));
             }
             (Some("Clusters"), _) | (Some("Names"), Entity::Cluster) => &mut scope.clusters,
+            (Some("Names"), Entity::Federation) => &mut scope.federations,
             (Some("Names"), Entity::Qos) => &mut scope.qos,
             (Some(_), _) => bail!("Unknown condition: {}", pair.value),
             (None, _) => return muster::options::add(&mut self.conditions, [pair]),
@@ -122,8 +127,13 @@ impl Clause {
         self.flags.iter().any(|flag| flag.starts_with(start))
     }
 
+    pub fn is_of_federation(&self) -> bool {
+        let sets_features = || self.settings.iter().any(super::federation::is_about_features);
+        self.entity == Entity::Federation || (self.entity == Entity::Cluster && sets_features())
+    }
+
     pub fn is_unbounded(&self) -> bool {
-        let Scope { accounts, users, partitions, clusters, qos, wckeys } = &self.scope;
+        let Scope { accounts, users, partitions, clusters, qos, wckeys, .. } = &self.scope;
         self.conditions.is_empty()
             && [accounts, users, partitions, clusters, qos, wckeys].iter().all(|list| list.is_empty())
     }

@@ -5,6 +5,7 @@
 mod change;
 mod clause;
 mod columns;
+mod federation;
 mod file;
 mod settings;
 mod show;
@@ -29,7 +30,10 @@ use muster_schemas::{
 
 #[cfg(test)]
 pub(super) use self::columns::FIELDS;
-use self::{change::Draft, clause::Clause};
+use self::{
+    change::Draft,
+    clause::{Clause, Entity},
+};
 use super::{
     fields::report::Presentation,
     json::Notation,
@@ -67,7 +71,7 @@ pub(super) static SACCTMGR: Command<Options> = Command::new(
   add account|user|coordinator|qos NAMES [KEY=VALUE...]
   modify account|user|cluster|qos [NAMES] [where KEY=VALUE...] set KEY=VALUE...
   delete account|user|coordinator|qos [NAMES] [where KEY=VALUE...]
-  show account|user|association|cluster|qos|wckey|tres|config [NAMES] [where KEY=VALUE...]
+  show account|user|association|cluster|federation|qos|wckey|tres|config [NAMES] [where KEY=VALUE...]
        [format=COLUMNS] [tree] [withassoc] [withcoord] [woplimits]
   dump CLUSTER [file=FILE] | load FILE [clean] | ping | version",
     TABLE,
@@ -93,6 +97,14 @@ fn print(line: &str) -> Result<u8> {
 
 fn obey(options: &Options, verb: &str, words: &[String]) -> Result<u8> {
     match keyword(verb, VERBS) {
+        Some(verb @ ("add" | "create" | "modify" | "update" | "delete" | "remove"))
+            if let Ok(clause) = Clause::parse(words)
+                && clause.is_of_federation() =>
+        {
+            let is_of_features = ["modify", "update"].contains(&verb) && clause.entity == Entity::Cluster;
+            anyhow::ensure!(is_of_features, "a federation changes by `muster federate`");
+            federation::set_features(options, &clause)
+        }
         Some("add" | "create") => commit(options, " Nothing new added.", |draft| draft.add(Clause::parse(words)?)),
         Some("modify" | "update") => commit(options, "  Nothing modified", |draft| draft.modify(Clause::parse(words)?)),
         Some("delete" | "remove") => commit(options, "  Nothing deleted", |draft| draft.delete(Clause::parse(words)?)),

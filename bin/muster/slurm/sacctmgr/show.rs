@@ -187,6 +187,7 @@ pub fn run(options: &Options, clause: Clause) -> Result<u8> {
     let with_associations = options.with_associations || clause.has("withassoc");
     let list = match clause.entity {
         Entity::Config => return config(&style),
+        Entity::Federation => return super::federation::show(options, &clause),
         // Accounting is written from the journal, so it has no job that the scheduler has not.
         Entity::Runaways => return print(&format!("Runaway Jobs: No runaway jobs found on cluster {cluster}")),
         Entity::Coordinator => bail!("give `show account withcoord` or `show user withcoord`"),

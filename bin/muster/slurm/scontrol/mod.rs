@@ -14,7 +14,9 @@ use muster::{
     failure::verbatim,
     locate,
     options::{Command, Opt, flag, hint, optional, put, value},
-    say, users,
+    say,
+    sites::{self, Clusters},
+    users,
 };
 use muster_schemas::{
     SLURM_VERSION,
@@ -28,7 +30,7 @@ use muster_schemas::{
 
 use super::{
     json::Notation,
-    values::{self, Clusters, keyword},
+    values::{self, keyword},
 };
 
 #[derive(Default)]
@@ -43,14 +45,22 @@ pub(super) struct Options {
 
 const TABLE: &[Opt<Options>] = &[
     flag("a,all", "hidden partitions and their jobs too").from(&["SCONTROL_ALL"]).does(|o, _| put(&mut o.all, true)),
-    value("M,clusters", "name", "this cluster's name").does(|o, v| o.clusters.add(v)),
-    flag("federation", "the federation, which is this cluster alone").does(hint),
+    value("M,clusters", "name", "at this site")
+        .or(&["cluster"])
+        .from(&["SLURM_CLUSTERS"])
+        .does(|o, v| o.clusters.add(v)),
+    flag("federation", "show the jobs of every site")
+        .from(&["SCONTROL_FEDERATION"])
+        .does(|o, _| put(&mut o.clusters.federation, true)),
+    flag("sibling", "the same, and a waiting job at each site that it names")
+        .from(&["SCONTROL_SIBLING"])
+        .does(|o, _| put(&mut o.clusters.siblings, true)),
     flag("hide", "no hidden partitions, which is the default").does(|o, _| put(&mut o.all, false)),
     flag("v,verbose", "a hint, with no effect").does(hint),
     flag("d,details", "show the CPUs that a job has on each node").does(|o, _| put(&mut o.details, true)),
     flag("F,future", "future nodes too, of which there are none").does(|_, _| Ok(())),
     optional("json", "parser", "print the records as JSON").does(|o, v| put(&mut o.notation, Notation::Json.by(v)?)),
-    flag("local", "only this cluster, as always").does(|_, _| Ok(())),
+    flag("local", "only this site's").from(&["SCONTROL_LOCAL"]).does(|o, _| put(&mut o.clusters.local, true)),
     flag("o,oneliner", "print each record on one line").does(|o, _| put(&mut o.one_line, true)),
     flag("Q,quiet", "print no informational messages").does(|o, _| put(&mut o.quiet, true)),
     optional("yaml", "parser", "print the records as YAML").does(|o, v| put(&mut o.notation, Notation::Yaml.by(v)?)),
@@ -60,7 +70,7 @@ pub(super) static SCONTROL: Command<Options> = Command::new(
     "scontrol",
     "[COMMAND]\n\nWithout a command, they are read from standard input.\n
   ping | version | reconfigure | completing
-  show job|step|node|partition|reservation|licenses|topology [NAME]
+  show job|step|node|partition|reservation|licenses|topology [NAME] | show federation
   show config | hostnames|hostlist|hostlistsorted [LIST]
   hold|uhold|release|suspend|resume|top JOBS | wait_job JOB | notify JOB TEXT
   requeue|requeuehold [Incomplete] [State=SpecialExit] JOBS
@@ -71,7 +81,7 @@ pub(super) static SCONTROL: Command<Options> = Command::new(
   listjobs|liststeps [NODE] | listpids [JOB[.STEP]] [NODE] | pidinfo PID
   write batch_script JOB [FILE|-]",
     TABLE,
-    "sibling u,uid",
+    "u,uid",
 );
 
 pub(super) const UNSUPPORTED: &str = "cancel_reboot errnumstr fsdampeningfactor getaddrs getent power reboot schedloglevel \
@@ -82,9 +92,7 @@ const VERBS: &str = "show update ping version hold uhold release requeue requeue
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (mut options, words) = SCONTROL.read(arguments)?;
-    if !options.clusters.0.is_empty() {
-        options.clusters.confirm(&mut locate::connect()?)?;
-    }
+    options.clusters.aim()?;
     match words.split_first() {
         Some((verb, rest)) => obey(&mut options, verb, rest),
         None => values::converse("scontrol", |verb, rest| obey(&mut options, verb, rest)),
@@ -145,7 +153,8 @@ fn top(words: &[String]) -> Result<u8> {
 
 fn wait_job(words: &[String], quiet: bool) -> Result<u8> {
     let job = filter_of(words)?.jobs.first().context("give the job's id")?.job;
-    let awaited = locate::connect()?.wait(&AwaitJob { job, until: Until::Started })?;
+    let awaited =
+        sites::follow(&mut locate::connect()?, |client| client.wait(&AwaitJob { job, until: Until::Started }))?;
     anyhow::ensure!(awaited.job.0.outcome.is_none(), "Job {job} no longer running");
     (!quiet).then(|| say!("scontrol: Nodes are ready for job {job}"));
     Ok(0)
@@ -197,7 +206,7 @@ fn act(words: &[String], action: Action) -> Result<u8> {
 }
 
 fn control(control: Control) -> Result<u8> {
-    let failures = locate::connect()?.call(&control)?;
+    let failures = sites::control(&mut locate::connect()?, control)?;
     for (job, refusal) in &failures {
         match refusal {
             Refusal::AlreadyEnded => say!("Job has already finished for job {job}"),
@@ -211,7 +220,8 @@ fn write_script(words: &[String]) -> Result<u8> {
     let (what, id) = words.iter().take(2).collect_tuple().context("usage: scontrol write batch_script JOB [FILE|-]")?;
     anyhow::ensure!(keyword(what, "batch_script").is_some(), "write {what} is not supported by Muster");
     let job = id.parse::<Selector>()?.job;
-    let script = locate::connect()?.call(&GetScript { job }).context("job script retrieval failed")?;
+    let script = sites::follow(&mut locate::connect()?, |client| client.call(&GetScript { job }))
+        .context("job script retrieval failed")?;
     match words.get(2).cloned().unwrap_or(format!("slurm-{job}.sh")).as_str() {
         "-" => std::io::stdout().write_all(&script)?,
         path => {

@@ -30,7 +30,7 @@ fn parts(client: &mut Client, node: Option<&String>, jobs: Vec<Selector>) -> Res
     let filter =
         Filter { jobs: jobs.clone(), nodes: nodes.clone(), states: JobState::LIVE.into(), ..Filter::default() };
     let rows = StepRow::all_in(
-        client.call(&ListJobs { with_forecast: false, filter, with_steps: true, with_hidden: true })?,
+        client.call(&ListJobs { filter, with_steps: true, with_hidden: true, ..ListJobs::default() })?,
         &jobs,
     );
     let here = |row: StepRow| {

@@ -88,6 +88,10 @@ pub fn job(job: &Job, nodes: Option<&[NodeView]>, style: &Style) -> Vec<String> 
         ),
     ]);
     lines.extend(job.shares.first().map(|share| format!("BatchHost={}", share.node)));
+    lines.extend(jobs::siblings(job, &style.cluster).map(|jobs::Siblings { origin, viable, active }| {
+        format!("FedOrigin={origin} FedViableSiblings={viable} FedActiveSiblings={active}")
+    }));
+    lines.extend(set_only([("ClusterFeatures", jobs::cluster_features(job).to_owned())]));
     lines.extend([
         format!(
             "NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:{}",

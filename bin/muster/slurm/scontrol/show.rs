@@ -8,6 +8,7 @@ use muster::{failure::verbatim, locate, users};
 use muster_schemas::{
     SLURM_VERSION,
     api::{
+        federation::{GetSites, SiteView, Sites},
         policy::ListReservations,
         scheduler::{Filter, GetConfig, ListJobs, ListNodes, Listing, Nodes, Ping, Pong},
     },
@@ -21,7 +22,7 @@ use muster_schemas::{
 use super::{Options, keyword, records, reservations};
 use crate::slurm::{
     fields::{Style, Units, printable, steps::StepRow},
-    json, values,
+    json, listings, values,
 };
 
 const ENTITIES: &str = "jobs jobid nodes nodename partitions partitionname steps config hostnames hostlist hostlistsorted \
@@ -44,7 +45,7 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
         .split_once('=')
         .map_or((&**first, rest.first().map(|name| &**name)), |(entity, name)| (entity, Some(name)));
     anyhow::ensure!(rest.len() <= 1, "too many arguments for keyword:show");
-    let style = Style::new(Units::Fitting);
+    let mut style = Style::new(Units::Fitting);
     let (records, if_none): (Vec<Vec<String>>, _) = match (keyword(entity, ENTITIES), options.notation) {
         (Some("jobs" | "jobid"), notation) => {
             let Listing { cluster, jobs, .. } = list(name, false, options)?.0;
@@ -56,6 +57,7 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
                     jobs.0.iter().map(|job| json::job(job, &cluster, &style)),
                 );
             }
+            style.cluster = cluster;
             let nodes = options.details.then(|| named_nodes(None)).transpose()?.map(|all| all.nodes);
             (jobs.0.iter().map(|job| records::job(job, nodes.as_deref(), &style)).collect(), "No jobs in the system")
         }
@@ -142,7 +144,8 @@ pub fn run(options: &Options, words: &[String]) -> Result<u8> {
         (Some(other), Some(_)) => bail!("--json and --yaml are not supported for {other}"),
         (Some("daemons"), _) => return print_lines([daemons()?]),
         (Some("topology"), _) => return print_lines(topology(name)?),
-        (Some("federation" | "burstbuffer"), _) => return Ok(0),
+        (Some("federation"), _) => return print_lines(federation()?),
+        (Some("burstbuffer"), _) => return Ok(0),
         (Some("config"), _) => return print_lines(config(&style)?),
         (Some(form), _) => return print_lines(hosts(form, name)?),
         (None, _) => return Err(verbatim(1, format!("invalid entity:{entity} for keyword:show"))),
@@ -174,6 +177,25 @@ fn licenses(options: &Options, name: Option<&str>, style: &Style) -> Result<u8> 
             total.saturating_sub(*used)
         )
     })))
+}
+
+fn federation() -> Result<Vec<String>> {
+    let Sites { federation, all } = locate::connect()?.call(&GetSites {})?;
+    let line = |(place, view): (usize, &SiteView)| {
+        let (member, address) = (&view.member, view.address.as_ref().map_or(":0".into(), ToString::to_string));
+        let facts = format!(
+            "{}:{address} ID:{} FedState:ACTIVE Features:{}",
+            member.name,
+            member.number,
+            member.features.join(",")
+        );
+        let [is_up, is_synced] = [view.is_up, view.undelivered == 0].map(|is| if is { "Yes" } else { "No" });
+        match place {
+            0 => format!("Federation: {federation}\nSelf:       {facts}"),
+            _ => format!("Sibling:    {facts} PersistConnSend/Recv:{is_up}/{is_up} Synced:{is_synced}"),
+        }
+    };
+    Ok(all.iter().enumerate().filter(|_| !federation.is_empty()).map(line).collect())
 }
 
 /// All the switches, or the one of this name, or those above this node.
@@ -211,12 +233,9 @@ fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<u8> {
 fn list(name: Option<&str>, with_steps: bool, options: &Options) -> Result<(Listing, Vec<Selector>)> {
     let jobs = name.map(Selector::parse_list).transpose()?.unwrap_or_default();
     let filter = Filter { jobs: jobs.clone(), ..Filter::default() };
-    let listing = locate::connect()?.call(&ListJobs {
-        filter,
-        with_steps,
-        with_hidden: options.all,
-        with_forecast: !with_steps,
-    })?;
+    let call =
+        ListJobs { filter, with_steps, with_hidden: options.all, with_forecast: !with_steps, ..ListJobs::default() };
+    let listing = listings::merged(listings::ask(&mut locate::connect()?, &options.clusters, call)?);
     if name.is_some() && listing.jobs.0.is_empty() {
         return Err(verbatim(1, "slurm_load_jobs error: Invalid job id specified"));
     }

@@ -14,6 +14,7 @@ use muster::{
     failure::verbatim,
     locate,
     options::{Command, Opt, add, flag, hint, items, put, value},
+    sites::{self, Clusters},
     users,
 };
 use muster_bus::client::Client;
@@ -37,15 +38,15 @@ pub(super) struct Options {
     unit: Unit,
     /// Empty: the report's own.
     tres: Vec<String>,
-    clusters: values::Clusters,
+    clusters: Clusters,
 }
 
 #[rustfmt::skip]
 const TABLE: &[Opt<Options>] = &[
-    flag("a,all_clusters", "all clusters, of which there is one").does(hint),
-    value("M,cluster", "names", "this cluster's name, or all").or(&["clusters"]).from(&["SREPORT_CLUSTER"]).does(|o, v| o.clusters.add(v)),
-    flag("federation", "the federation, which is this cluster alone").does(hint),
-    flag("local", "only this cluster, as always").does(hint),
+    flag("a,all_clusters", "the same as -M all").does(|o, _| o.clusters.add("all")),
+    value("M,cluster", "names", "ask these sites, or all").or(&["clusters"]).from(&["SREPORT_CLUSTER"]).does(|o, v| o.clusters.add(v)),
+    flag("federation", "the usage of every site").from(&["SREPORT_FEDERATION"]).does(|o, _| put(&mut o.clusters.federation, true)),
+    flag("local", "only this site's").from(&["SREPORT_LOCAL"]).does(|o, _| put(&mut o.clusters.local, true)),
     flag("n,noheader", "no header").does(|o, _| put(&mut o.how.no_header, true)),
     flag("p,parsable", "columns that end with |").does(|o, _| put(&mut o.how.parsable, true)),
     flag("P,parsable2", "columns with | between them").does(|o, _| put(&mut o.how.parsable, false)),
@@ -108,7 +109,9 @@ struct Request<'a> {
     top_count: usize,
     /// The keys that have no value.
     flags: Vec<&'static str>,
-    clusters: values::Clusters,
+    clusters: Clusters,
+    /// An earlier site's rows have had the heading.
+    is_continued: bool,
 }
 
 pub fn run(arguments: Vec<OsString>) -> Result<u8> {
@@ -143,7 +146,7 @@ fn report(options: &Options, kind: &str, words: &[String]) -> Result<()> {
         return Err(verbatim(1, format!("Not valid report {name}\nValid {kind} reports are, {valid}")));
     };
     let (now, (format, names, grouping, flags)) = (jiff::ZonedDateTime::now(), Default::default());
-    let (zone, clusters) = (now.time_zone().clone(), values::Clusters(options.clusters.0.clone()));
+    let (zone, clusters) = (now.time_zone().clone(), options.clusters.clone());
     let midnight = |days: i64| anyhow::Ok(zone.to_timestamp(now.date().checked_add(days.days())?.into())?.as_second());
     let call = SumUsage { period: Period(midnight(-1)?, midnight(0)?), ..SumUsage::default() };
     let mut request = Request {
@@ -157,6 +160,7 @@ fn report(options: &Options, kind: &str, words: &[String]) -> Result<()> {
         top_count: 10,
         flags,
         clusters,
+        is_continued: false,
     };
     let mut has_end = false;
     for condition in conditions {
@@ -170,7 +174,12 @@ fn report(options: &Options, kind: &str, words: &[String]) -> Result<()> {
     let Period(since, until) = &mut request.call.period;
     *until = if !has_end && *since >= *until { now.timestamp().as_second().max(*since) + 1 } else { *until };
     ensure!(since < until, "the start of the period is not before its end");
-    print(&mut request)
+    let (ways, mut replies) = (request.clusters.ways(&mut request.client)?, Vec::new());
+    for way in &ways {
+        request.client.site = way.clone();
+        request.is_continued |= replies.push_mut(print(&mut request)).is_ok();
+    }
+    sites::answered(&ways, replies).map(drop)
 }
 
 impl Request<'_> {
@@ -187,6 +196,7 @@ impl Request<'_> {
             ),
             "format" => add(&mut self.format, items(text)),
             "clusters" => self.clusters.add(text),
+            "all_clusters" => self.clusters.add("all"),
             "accounts" => add(&mut call.filter.accounts, items(&lower)),
             "users" => users::find_recorded(text, &mut call.filter.users, &mut call.user_names),
             "wckeys" => add(&mut call.filter.wckeys, items(text)),
@@ -209,7 +219,6 @@ impl Request<'_> {
     /// Settles the resources: those of `-T`, or else these. The reply has only what is known of the cluster.
     fn choose_tres(&mut self, usual: &[&str]) -> Result<Sums> {
         let whole = self.client.call(&SumUsage { period: self.call.period, ..SumUsage::default() })?;
-        self.clusters.check(&whole.cluster)?;
         let known = ["cpu", "mem", ENERGY, quota::NODES, quota::BILLING]
             .into_iter()
             .chain(whole.capacity.keys().map(|name| &**name));

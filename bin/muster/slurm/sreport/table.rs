@@ -11,7 +11,10 @@ use muster_schemas::{
 };
 
 use super::Request;
-use crate::slurm::{fields::report::print_table, values};
+use crate::slurm::{
+    fields::report::{Presentation, print_table},
+    values,
+};
 
 #[derive(Clone, Copy)]
 pub struct Unit {
@@ -138,9 +141,11 @@ impl Request<'_> {
             .iter()
             .enumerate()
             .map(|(place, (column, asked))| (&*column.header, asked.unwrap_or_else(|| width(place, column))));
-        if !self.options.how.no_header {
+        let how =
+            Presentation { no_header: self.options.how.no_header || self.is_continued, ..self.options.how.clone() };
+        if !how.no_header {
             writeln!(std::io::stdout(), "{rule}\n{heading}\n{rule}", rule = "-".repeat(80))?;
         }
-        Ok(print_table(&layout.collect_vec(), cells.iter(), |row, place| row[place].clone(), &self.options.how)?)
+        Ok(print_table(&layout.collect_vec(), cells.iter(), |row, place| row[place].clone(), &how)?)
     }
 }

@@ -47,12 +47,13 @@ pub fn lineage<'a>(sums: &'a Sums, account: &'a str) -> Vec<&'a str> {
 pub fn ask(request: &mut Request, by: &[Dimension]) -> Result<Sums> {
     let accounts = std::mem::take(&mut request.call.filter.accounts);
     request.call.by = [&[Dimension::Account], by].concat();
-    let mut sums = request.client.call(&request.call)?;
+    let answer = request.client.call(&request.call);
+    request.call.filter.accounts = accounts;
+    let (mut sums, accounts) = (answer?, &request.call.filter.accounts);
     let mut groups = std::mem::take(&mut sums.groups);
     groups.retain(|Sum { key, .. }| {
         accounts.is_empty() || lineage(&sums, &key[0]).iter().any(|name| accounts.iter().any(|own| own == name))
     });
-    request.call.filter.accounts = accounts;
     Ok(Sums { groups, ..sums })
 }
 

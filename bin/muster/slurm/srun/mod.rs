@@ -65,7 +65,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     match options.job {
         Some(job) => {
             ensure!(!options.test_only, "--test-only is for a new job, and this is inside job {job}");
-            start.job = job;
+            (start.job, client.outlasts_outages) = (job, true);
+            locate::aim_like(&client);
             client.leave_will(Some(&Abandon { token: start.token }));
         }
         None => {
@@ -74,8 +75,12 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
                 (submit.token, submit.spec.for_one_step) = (start.token, true);
                 Ok(submit)
             });
-            start.job =
-                allocation::submit(&mut client, "srun", submit::join_components(submits.collect::<Result<_>>()?)?)?;
+            start.job = allocation::submit(
+                &mut client,
+                "srun",
+                options,
+                submit::join_components(submits.collect::<Result<_>>()?)?,
+            )?;
         }
     }
     let job = start.job;

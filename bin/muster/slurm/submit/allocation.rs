@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use muster::{
     failure::{IMMEDIATE, verbatim},
-    say,
+    locate, say,
 };
 use muster_bus::client::{CallError, Client};
 use muster_schemas::{
@@ -17,14 +17,16 @@ use muster_schemas::{
     job::{Exit, JobState, Stage},
 };
 
-use super::{Options, accepted};
+use super::{Options, accepted, placing};
 
-/// If this process dies, the gateway cancels the job.
-pub fn submit(client: &mut Client, command: &str, mut submit: Submit) -> Result<JobId> {
+/// From then on, all of the command's requests go to the site that has the job.
+pub fn submit(client: &mut Client, command: &str, options: &Options, mut submit: Submit) -> Result<JobId> {
     // Nobody should wait at a terminal for what can never happen.
     submit.spec.cancel_if_hopeless = Some(true);
-    client.leave_will(Some(&Abandon { token: submit.token }));
-    accepted(command, refusal_opening(command), client.call(&submit))
+    let job = accepted(command, refusal_opening(command), placing::submit(client, options, submit)?)?;
+    client.outlasts_outages = true;
+    locate::aim_like(client);
+    Ok(job)
 }
 
 fn refusal_opening(command: &str) -> &'static str {

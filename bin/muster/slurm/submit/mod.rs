@@ -6,6 +6,7 @@ pub mod directives;
 mod foreign;
 pub mod grammar;
 pub mod gres;
+pub mod placing;
 mod resources;
 mod table;
 
@@ -49,7 +50,8 @@ pub struct Options {
     pub comment: String,
     pub wckey: String,
     pub extra: String,
-    pub clusters: Vec<String>,
+    pub clusters: muster::sites::Clusters,
+    pub cluster_features: Option<String>,
     pub for_user: Option<Uid>,
     pub group: Option<u32>,
     pub priority: Option<u32>,
@@ -259,7 +261,6 @@ impl Options {
             begin: self.begin,
             dependency: self.dependency.0.clone(),
             for_user: self.for_user,
-            clusters: self.clusters.clone(),
             ..Submit::default()
         })
     }
@@ -325,6 +326,11 @@ pub fn accepted(command: &str, failed: &str, answer: Result<Submitted, CallError
         }
         Err(CallError::NoAnswer(_)) => {
             bail!("{failed}: the scheduler did not answer; look for the job in squeue before submitting it again")
+        }
+        Err(CallError::Refused(Refusal::Silent(site))) => {
+            bail!(
+                "{failed}: the site {site} does not answer; look for the job in `squeue -M {site}` before submitting it again"
+            )
         }
         Err(CallError::Refused(refusal)) => refusal,
         Err(other) => bail!("{failed}: {other}"),

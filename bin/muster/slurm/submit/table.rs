@@ -27,7 +27,7 @@ const ALLOC: &[&str] = &["salloc"];
 const BATCH_AND_RUN: &[&str] = &["sbatch", "srun"];
 const INTERACTIVE: &[&str] = &["srun", "salloc"];
 
-const UNSUPPORTED: &str = "async bb bbf cluster-constraint consolidate-segments container \
+const UNSUPPORTED: &str = "async bb bbf consolidate-segments container \
     container-id container-type cpu-freq mcs-label mem-update network Z,no-allocate \
     reboot resources resv-ports segment spread-segments \
     x11";
@@ -109,8 +109,10 @@ const TABLE: &[Opt<Options>] = &[
         .does(|o, _| put(&mut o.bell, true)),
     value("D,chdir", "directory", "the tasks' working directory").from(&["SLURM_REMOTE_CWD", "SLURM_WORKING_DIR"])
         .does(|o, v| put(&mut o.work_dir, text(v))),
-    value("M,clusters", "names", "this cluster's name, or all").or(&["cluster"]).from(&["*_CLUSTERS"])
-        .does(|o, v| put(&mut o.clusters, items(v).collect::<Vec<_>>())),
+    value("M,clusters", "names", "run at whichever of these sites can start it first, or of all").or(&["cluster"]).from(&["*_CLUSTERS", "SLURM_CLUSTERS"])
+        .does(|o, v| put(&mut o.clusters.names, items(&v.to_lowercase()).collect::<Vec<_>>())),
+    value("cluster-constraint", "[!]features", "the same, among the sites that have one of these, or none")
+        .does(|o, v| put(&mut o.cluster_features, v.to_owned())),
     value("comment", "text", "an arbitrary comment")
         .does(|o, v| put(&mut o.comment, v)),
     optional("compress", "library", "a hint, with no effect").only(RUN)
