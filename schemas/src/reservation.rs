@@ -89,7 +89,28 @@ impl Reservation {
 
     /// The start of each occurrence. One that recurs by the day keeps its time on the clock.
     pub fn starts<'a>(&'a self, zone: &'a TimeZone) -> impl Iterator<Item = Time> + 'a {
-        std::iter::successors(Some(self.start), move |start| {
+        self.starts_from(Some(self.start), zone)
+    }
+
+    /// Of the first occurrence that ends after this time, however far off that is.
+    pub fn next_start(&self, time: Time, zone: &TimeZone) -> Option<Time> {
+        const WEEK: u64 = 7 * 86_400;
+        // Every period goes into a week.
+        let weeks = (time.seconds_since(self.end()) / WEEK).saturating_sub(1);
+        let near = match self.period_seconds().filter(|_| weeks > 0) {
+            None => Some(self.start),
+            Some(..86_400) => Some(self.start.plus_seconds(weeks * WEEK)),
+            Some(_) => {
+                let span = jiff::Span::new().try_weeks(weeks as i64).ok()?;
+                let later = timestamp::zoned(self.start, zone).datetime().checked_add(span).ok()?;
+                zone.to_timestamp(later).ok().map(|instant| Time::from_seconds(instant.as_second()))
+            }
+        };
+        self.starts_from(near, zone).take(1000).find(|start| start.plus_seconds(self.seconds) > time)
+    }
+
+    fn starts_from<'a>(&'a self, first: Option<Time>, zone: &'a TimeZone) -> impl Iterator<Item = Time> + 'a {
+        std::iter::successors(first, move |start| {
             let days = self.period_seconds()? / 86_400;
             if days == 0 {
                 return Some(start.plus_seconds(3600));
@@ -121,5 +142,24 @@ impl Reservation {
         passes(&self.users, &[&spec.owner.user])
             && passes(&self.accounts, &lineage)
             && (self.groups.is_empty() || self.groups.iter().any(|group| groups.contains(group)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_far_occurrence_is_the_one_that_counting_finds() {
+        let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        for flag in [Flag::Hourly, Flag::Daily, Flag::Weekday, Flag::Weekend, Flag::Weekly, Flag::Maint] {
+            let (start, flags) = (Time::from_seconds(1_800_000_000), [flag].into());
+            let reservation = Reservation { start, seconds: 1800, flags, ..Reservation::default() };
+            for time in (0..40).map(|step| start.plus_seconds(step * step * 20_011)) {
+                let counted = reservation.starts(&zone).find(|start| start.plus_seconds(1800) > time);
+                assert_eq!(reservation.next_start(time, &zone), counted, "{flag:?} {time:?}");
+            }
+            reservation.next_start(Time(i64::MAX), &zone);
+        }
     }
 }

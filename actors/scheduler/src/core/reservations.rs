@@ -274,7 +274,7 @@ impl Core {
         for ended in
             self.state.reservations.values().filter(|reservation| reservation.end() <= self.now).cloned().collect_vec()
         {
-            let next = ended.starts(&self.zone).find(|start| start.plus_seconds(ended.seconds) > self.now);
+            let next = ended.next_start(self.now, &self.zone);
             for job in self.jobs_in(&ended.name).into_iter().filter(|_| next.is_none_or(|start| start > ended.end())) {
                 if self.state.jobs[&job].started.is_some() && self.state.jobs[&job].outcome.is_none() {
                     self.end_job(job, JobState::Timeout.into(), muster_schemas::job::Exit::default(), false);

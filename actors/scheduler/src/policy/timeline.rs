@@ -79,12 +79,8 @@ impl Timeline<'_> {
 
     /// Those that have the node at some time between these two.
     pub fn meeting(&self, node: usize, from: Time, until: Time) -> impl Iterator<Item = &Reservation> {
-        self.reservations(node).filter(move |other| {
-            other
-                .starts(self.view.zone)
-                .take_while(|start| *start < until)
-                .any(|start| start.plus_seconds(other.seconds) > from)
-        })
+        self.reservations(node)
+            .filter(move |other| other.next_start(from, self.view.zone).is_some_and(|start| start < until))
     }
 
     /// What the reservations leave the job of a node, or of the licenses.
