@@ -191,7 +191,7 @@ fn the_loss_of_the_server_that_leads_the_journal_calls_an_election() {
     let network = Network::start(&["head", "standby1", "standby2"], "");
     let calls =
         || network.hosts().filter(|host| host.run("grep -q 'calling an election' $HOST/log/gateway.log").code == 0);
-    // One of them leads.
+    // One of the three leads.
     for (place, lost) in network.hosts().enumerate() {
         let other = network.hosts().nth((place + 1) % 3).unwrap();
         other.await_output("muster status | grep -c 'standing by\\|not answer'", "0");
