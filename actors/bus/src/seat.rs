@@ -68,7 +68,12 @@ pub fn free_address() -> Result<Address> {
 }
 
 fn free_address_in(ports: std::ops::Range<u16>) -> Result<Address> {
-    let is_free = |port: &u16| std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok();
+    // Until this process ends, the UDP port of that number tells another `muster up` that it is spoken for.
+    let is_free = |port: &u16| {
+        let address = (Ipv4Addr::LOCALHOST, *port);
+        let reservation = UdpSocket::bind(address).and_then(|held| std::net::TcpListener::bind(address).map(|_| held));
+        reservation.map(std::mem::forget).is_ok()
+    };
     let port =
         (0..200).map(|_| fastrand::u16(ports.clone())).find(is_free).context("found no free port on loopback")?;
     Ok(Address { host: Ipv4Addr::LOCALHOST.to_string(), port })
