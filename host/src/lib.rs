@@ -1,5 +1,6 @@
 //! What Muster asks of the machine that it runs on. More than one actor needs each of these.
 
+pub mod aside;
 pub mod cgroups;
 pub mod config;
 pub mod errands;

@@ -18,6 +18,7 @@ use std::{
 use actix::prelude::*;
 use anyhow::Result;
 use muster_bus::{Bus, Message, Outgoing, Responder, identity::Authority, journal::Journal, seat::Seat};
+use muster_host::aside::Aside;
 use muster_schemas::{
     codec,
     directory::ClusterDir,
@@ -34,6 +35,8 @@ use crate::{core::Core, snapshot::Snapshots, users::Users, waiters::Waiters};
 /// A snapshot is due after this much journal, or a quarter of the last one's size if that is more.
 const SNAPSHOT_AFTER_BYTES: usize = 16 << 20;
 const SNAPSHOT_FRACTION: usize = 4;
+/// A larger state is encoded in a fork, since that would hold up every request for seconds at a million.
+const SNAPSHOT_ASIDE_JOBS: usize = 20_000;
 /// What a commit costs in the journal besides its own bytes.
 const COMMIT_OVERHEAD_BYTES: usize = 128;
 /// A standby that has been away for longer holds up trimming no more, and takes another's snapshot when it is back.
@@ -74,7 +77,9 @@ struct Scheduler {
     replies: Vec<Outgoing>,
     alarm: Option<(Time, SpawnHandle)>,
     snapshots: Snapshots,
-    bytes_until_snapshot: usize,
+    bytes_since_snapshot: usize,
+    /// Unset while one is being made.
+    snapshot_after_bytes: Option<usize>,
     trimming: Trimming,
 }
 
@@ -85,6 +90,11 @@ struct Trimming {
     accounting: u64,
     standbys: [Option<(u64, Instant)>; CONTROLLERS],
     done: u64,
+}
+
+enum Encoding {
+    Done(bytes::Bytes),
+    Aside(Aside),
 }
 
 struct NodeReport(Message);
@@ -147,7 +157,8 @@ pub async fn start(bus: Bus, dir: ClusterDir) -> Result<()> {
             replies: Vec::new(),
             alarm: None,
             snapshots,
-            bytes_until_snapshot: SNAPSHOT_AFTER_BYTES.saturating_sub(replayed),
+            bytes_since_snapshot: replayed,
+            snapshot_after_bytes: Some(SNAPSHOT_AFTER_BYTES),
             trimming: Trimming::default(),
         }
     });
@@ -272,21 +283,32 @@ impl Scheduler {
     }
 
     /// The state as it will be once the batch is committed.
-    fn snapshot_if_due(&mut self, commit_bytes: usize) -> Option<bytes::Bytes> {
-        self.bytes_until_snapshot = self.bytes_until_snapshot.saturating_sub(commit_bytes);
-        (self.bytes_until_snapshot == 0).then(|| {
-            let state = codec::encode(&self.core.state);
-            self.bytes_until_snapshot = SNAPSHOT_AFTER_BYTES.max(state.len() / SNAPSHOT_FRACTION);
-            state
-        })
+    fn snapshot_if_due(&mut self, commit_bytes: usize) -> Option<Encoding> {
+        self.bytes_since_snapshot += commit_bytes;
+        self.snapshot_after_bytes.take_if(|after| *after <= self.bytes_since_snapshot)?;
+        self.bytes_since_snapshot = 0;
+        let encode = || codec::encode(&self.core.state);
+        // SAFETY: encoding only reads the state and allocates.
+        let aside =
+            (self.core.state.jobs.values().len() > SNAPSHOT_ASIDE_JOBS).then(|| unsafe { Aside::begin(encode) });
+        Some(aside.and_then(Result::ok).map_or_else(|| Encoding::Done(encode()), Encoding::Aside))
     }
 
-    fn write_snapshot(&mut self, state: bytes::Bytes, context: &mut Context<Self>) {
+    fn write_snapshot(&mut self, encoding: Encoding, context: &mut Context<Self>) {
         let (snapshots, sequence) = (self.snapshots.clone(), self.sequence);
-        let write = tokio::task::spawn_blocking(move || snapshots.write(sequence, &state));
-        context.spawn(write.into_actor(self).map(|result, scheduler, _| match result.map_err(Into::into).flatten() {
-            Ok(needed_after) => scheduler.trimming.snapshots = needed_after,
-            Err(problem) => warn!("cannot write a snapshot: {problem}"),
+        let write = tokio::task::spawn_blocking(move || {
+            let state = match encoding {
+                Encoding::Done(state) => state,
+                Encoding::Aside(aside) => aside.finish()?.into(),
+            };
+            std::io::Result::Ok((snapshots.write(sequence, &state)?, state.len()))
+        });
+        context.spawn(write.into_actor(self).map(|result, scheduler, _| {
+            let written =
+                result.map_err(Into::into).flatten().inspect_err(|problem| warn!("cannot write a snapshot: {problem}"));
+            let (needed_after, bytes) = written.unwrap_or((scheduler.trimming.snapshots, 0));
+            scheduler.trimming.snapshots = needed_after;
+            scheduler.snapshot_after_bytes = Some(SNAPSHOT_AFTER_BYTES.max(bytes / SNAPSHOT_FRACTION));
         }));
     }
 
