@@ -14,6 +14,7 @@ pub mod errand;
 pub mod event;
 pub mod facts;
 pub mod federation;
+mod folded;
 pub mod gres;
 pub mod hosts;
 pub mod ids;

@@ -62,8 +62,8 @@ pub struct Launch {
     /// An encoded [`crate::step::Context`].
     pub context: Bytes,
     pub cluster: String,
-    /// The configured size of each of the step's nodes; zero for a job that is on nodes which another serves.
-    pub node_cpus: Vec<u32>,
+    /// The configured size of the node that gets this order; zero for a job that is on nodes which another serves.
+    pub node_cpus: u32,
     /// Those of the node that gets this order.
     pub devices: std::sync::Arc<[crate::gres::Device]>,
     pub limit_devices: bool,

@@ -253,10 +253,12 @@ pub struct Step {
     pub key: StepKey,
     pub spec: Arc<StepSpec>,
     pub token: Token,
+    #[serde(with = "crate::folded::shares")]
     pub shares: Vec<Share>,
     pub started: Time,
     pub ended: Option<Time>,
     /// The nodes on which it has not ended yet.
+    #[serde(with = "crate::folded::names")]
     pub running_on: BTreeSet<Name>,
     /// Set when it is told to stop, or a node loses it.
     pub stop: Option<Stop>,

@@ -132,3 +132,16 @@ fn a_task_that_does_not_read_its_input_does_not_starve_the_one_that_does() {
         "500000"
     );
 }
+
+#[test]
+fn a_wide_step_keeps_its_nodes_in_order_across_a_restart() {
+    let cluster = Cluster::shaped(None, "--nodes 18 --cpus 2 --mem 1000");
+    cluster.ok("sbatch -N18 -n20 -o out --wrap 'echo >started; until [ -e go ]; do sleep 0.05; done; srun -l printenv SLURMD_NODENAME'");
+    cluster.await_file("started");
+    cluster.kill(&["scheduler"]);
+    cluster.write("go", "");
+    cluster.drain();
+    let nodes = (1..=18).map(|number| format!("n{number}")).collect::<Vec<_>>().join(" ");
+    assert_eq!(cluster.ok("sort -n out | awk '{ print $2 }' | uniq | xargs"), nodes);
+    assert_eq!(cluster.sacct("1.0", "NodeList,NTasks,State"), "n[1-18]|20|COMPLETED");
+}

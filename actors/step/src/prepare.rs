@@ -140,7 +140,7 @@ impl Preparer {
         };
 
         // A node that is declared with another size than the machine's has no CPUs of its own.
-        let is_real = launch.node_cpus.get(index).is_some_and(|cpus| *cpus as usize == self.machine_cpus.len());
+        let is_real = launch.node_cpus as usize == self.machine_cpus.len();
         let own_cpus: Option<Vec<u32>> =
             share.cpu_ids.iter().map(|id| self.machine_cpus.get(id as usize).copied()).collect();
         let own_cpus = own_cpus.filter(|_| is_real);

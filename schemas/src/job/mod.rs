@@ -53,6 +53,7 @@ pub struct Job {
     /// This and `time_limit` are settled when it starts.
     pub partition: Option<Name>,
     pub time_limit: TimeLimit,
+    #[serde(with = "crate::folded::shares")]
     pub shares: Vec<Share>,
     pub steps_started: u32,
     pub helpers_started: u32,

@@ -37,31 +37,37 @@ fn kill(dir: &ClusterDir, roles: &[Role]) {
     found.iter().for_each(|process| _ = process.wait(None));
 }
 
-/// From `kill -9` until the last of a million pending jobs is shown again. No two have the same description.
-fn recovery(rig: &mut Rig) -> Result<Figures> {
+/// Batch jobs of one CPU, of which no two have the same description. Returns the last one's id.
+pub fn submit_distinct(dir: &ClusterDir, name: &str, count: usize) -> Result<u64> {
     const IN_FLIGHT: usize = 1000;
-    let (dir, count) = (cluster()?, rig.size(1_000_000));
-    rig.shell("sbatch -J $NAME -N4 --exclusive -o /dev/null --wrap 'sleep 3600'")?;
-    let mut client = Client::connect(&dir, Transport::Gateway, Duration::ZERO)?;
+    let mut client = Client::connect(dir, Transport::Gateway, Duration::ZERO)?;
     let chunks = vec![Chunk { each: Resources::new(1, 100), ..Chunk::default() }];
     let spec = JobSpec {
-        name: rig.name.as_str().into(),
+        name: name.into(),
         request: Request { chunks, ..Request::default() }.into(),
         batch: Some(Default::default()),
         ..JobSpec::default()
     };
     let (context, first, mut last) =
         (codec::encode(&step::Context::default()), muster_schemas::time::Time::now().0 as u64, 0);
-    for number in 0..count + IN_FLIGHT {
+    for number in 0..count + IN_FLIGHT.min(count) {
         if number < count {
             let spec = JobSpec { work_dir: format!("/scratch/sweep/{number}"), ..spec.clone() };
             let (token, script, context) = (Token(first + number as u64), "#!/bin/sh\n".into(), context.clone());
             client.begin(&Submit { token, spec, script, context, ..Submit::default() })?;
         }
-        if number >= IN_FLIGHT {
+        if number >= IN_FLIGHT.min(count) {
             last = last.max(client.next_answer(None)?.context("no answer")?.decode::<Submit>()?.job.0);
         }
     }
+    Ok(last)
+}
+
+/// From `kill -9` until the last of a million pending jobs is shown again.
+fn recovery(rig: &mut Rig) -> Result<Figures> {
+    let (dir, count) = (cluster()?, rig.size(1_000_000));
+    rig.shell("sbatch -J $NAME -N4 --exclusive -o /dev/null --wrap 'sleep 3600'")?;
+    let last = submit_distinct(&dir, &rig.name, count)?;
     let mut figures = Vec::new();
     for (name, roles) in [("scheduler", &[Role::Scheduler][..]), ("with_nats", &[Role::Scheduler, Role::Nats])] {
         let begun = Instant::now();
@@ -86,7 +92,10 @@ fn takeover(rig: &mut Rig) -> Result<Figures> {
         for host in 1..3 {
             on(0, &format!("$(muster invite c{host} --as standby) c{host} --listen 127.0.0.1:77{host}0"))?;
         }
-        on(0, "$(muster invite login --as login) c3")?;
+        on(0, "$(muster invite login --as login) c3; chmod 755 .")?;
+        // A login host does not speak for root.
+        let user =
+            if nix::unistd::geteuid().is_root() { "setpriv --reuid 65534 --regid 65534 --clear-groups" } else { "" };
         let leader = || {
             // One that lost the race to take over is following again.
             let leads = |dir: &ClusterDir| {
@@ -111,7 +120,7 @@ fn takeover(rig: &mut Rig) -> Result<Figures> {
                         .for_each(|found| found.signal(signal))
                 };
                 signal(if name == "silent" { Signal::SIGSTOP } else { Signal::SIGKILL });
-                let waited = on(3, "sbatch -H --wrap true");
+                let waited = on(3, &format!("{user} sbatch -H --wrap true"));
                 signal(Signal::SIGCONT);
                 let seconds = waited?.0;
                 eprintln!("{name}: {seconds:.2} s");

@@ -3,12 +3,14 @@
 
 mod clients;
 mod costs;
+mod emulated;
 mod endurance;
 mod federation;
 mod history;
 mod policy;
 mod preemption;
 mod rig;
+mod scale;
 mod workloads;
 
 use std::{collections::BTreeMap, path::PathBuf};
@@ -53,6 +55,7 @@ fn main() -> Result<()> {
             .chain(preemption::ALL)
             .chain(endurance::ALL)
             .chain(federation::ALL)
+            .chain(scale::ALL)
     };
     if let Some(unknown) = workloads.iter().find(|name| all().all(|(known, _)| known != name)) {
         anyhow::bail!(

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use muster_schemas::directory::ClusterDir;
 use tempfile::TempDir;
 
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -43,7 +44,13 @@ impl Rig {
 
     /// The seconds that it took, and its output.
     pub fn run(&self, words: &[&str]) -> Result<(f64, String)> {
+        self.run_on(None, words)
+    }
+
+    /// The same, on a cluster other than that of the environment.
+    pub fn run_on(&self, cluster: Option<&ClusterDir>, words: &[&str]) -> Result<(f64, String)> {
         let mut command = Command::new(words[0]);
+        command.envs(cluster.map(|dir| ("SLURM_CONF", dir.config())));
         command.args(&words[1..]).env("NAME", &self.name).current_dir(self.work.path()).stdin(Stdio::null());
         let begun = Instant::now();
         let output = command.output().with_context(|| format!("cannot run {}", words[0]))?;

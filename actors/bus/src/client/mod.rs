@@ -76,6 +76,15 @@ struct Pending {
     received: Vec<u8>,
 }
 
+impl Pending {
+    fn send(&mut self, link: &mut Link, tag: u64) {
+        link.send(&FromClient::Request(tag, self.envelope.clone()));
+        self.repeat_at = Instant::now() + self.repeat_after;
+        // It grows slowly, so that a command which has waited for a takeover does not wait much longer.
+        self.repeat_after = SLOWEST_REPEAT.min(self.repeat_after + self.repeat_after / 12);
+    }
+}
+
 pub struct Answer {
     pub ticket: Ticket,
     payload: Bytes,
@@ -99,6 +108,8 @@ pub struct Client {
     /// By the tag on the wire, which is the ticket's until a further page is asked for.
     pending: BTreeMap<u64, (Ticket, Pending)>,
     next_tag: u64,
+    /// No request is due before this, so a wide step's thousands need not be looked at for each answer.
+    due: Option<Instant>,
     will: Option<Envelope>,
     /// How long [`Self::call`] waits.
     pub patience: Duration,
@@ -124,7 +135,18 @@ impl Client {
         };
         let (pending, link) = (BTreeMap::new(), Some(link));
         let (dir, site, outlasts_outages) = (dir.clone(), None, false);
-        Ok(Self { dir, transport, link, pending, next_tag: 0, will: None, patience: PATIENCE, site, outlasts_outages })
+        Ok(Self {
+            dir,
+            transport,
+            link,
+            pending,
+            next_tag: 0,
+            due: None,
+            will: None,
+            patience: PATIENCE,
+            site,
+            outlasts_outages,
+        })
     }
 
     /// For a request that is answered at once.
@@ -167,7 +189,6 @@ impl Client {
             received: Vec::new(),
         };
         self.enqueue(ticket, pending);
-        self.transmit();
         Ok(ticket)
     }
 
@@ -178,7 +199,9 @@ impl Client {
         self.next_tag += 1;
     }
 
-    fn enqueue(&mut self, ticket: Ticket, pending: Pending) {
+    fn enqueue(&mut self, ticket: Ticket, mut pending: Pending) {
+        self.link.iter_mut().for_each(|link| pending.send(link, self.next_tag));
+        self.due = self.due.into_iter().chain([pending.repeat_at]).min();
         self.pending.insert(self.next_tag, (ticket, pending));
         self.next_tag += 1;
     }
@@ -198,13 +221,16 @@ impl Client {
     /// Sends the requests that are due, and says when the next one is.
     fn transmit(&mut self) -> Option<Instant> {
         let (link, now) = (self.link.as_mut()?, Instant::now());
-        for (tag, (_, pending)) in self.pending.iter_mut().filter(|(_, (_, pending))| pending.repeat_at <= now) {
-            link.send(&FromClient::Request(*tag, pending.envelope.clone()));
-            pending.repeat_at = now + pending.repeat_after;
-            // It grows slowly, so that a command which has waited for a takeover does not wait much longer.
-            pending.repeat_after = SLOWEST_REPEAT.min(pending.repeat_after + pending.repeat_after / 12);
+        if self.due.is_some_and(|due| due <= now) {
+            // Those that are nearly due go too, which bounds how often this looks.
+            let due = self
+                .pending
+                .iter_mut()
+                .filter(|(_, (_, pending))| pending.repeat_at <= now + pending.repeat_after / 40);
+            due.for_each(|(tag, (_, pending))| pending.send(link, *tag));
+            self.due = self.pending.values().map(|(_, pending)| pending.repeat_at).min();
         }
-        self.pending.values().map(|(_, pending)| pending.repeat_at).min()
+        self.due
     }
 
     fn reconnect(&mut self) {
@@ -216,6 +242,7 @@ impl Client {
             // Having none must not withdraw that of another of the process's clients.
             self.will.iter().for_each(|will| link.leave_will(Some(will.clone())));
             self.pending.values_mut().for_each(|(_, pending)| pending.repeat_at = Instant::now());
+            self.due = Some(Instant::now());
         }
     }
 
@@ -233,6 +260,7 @@ impl Client {
                 Some(Ok(Some(ToClient::Unheard(tag)))) => {
                     if let Some((_, pending)) = self.pending.get_mut(&tag) {
                         pending.repeat_at = Instant::now() + pending.repeat_after / 20;
+                        self.due = self.due.into_iter().chain([pending.repeat_at]).min();
                     }
                 }
                 Some(Ok(Some(ToClient::Denied(why)))) => return Err(CallError::Denied(why)),

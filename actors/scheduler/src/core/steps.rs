@@ -123,14 +123,6 @@ impl Core {
         let (state, settings) = (&self.state, &self.state.config.settings);
         let (job, step) = (&state.jobs[&key.job], &state.steps[&key]);
         let batch = job.spec.batch.as_ref().filter(|_| key.step == StepId::Batch);
-        let cpus = |node| {
-            state
-                .index
-                .node_numbers
-                .get(node)
-                .filter(|_| settings.constrains.cores && job.shares.iter().all(|share| share.served_by.is_none()))
-                .map_or(0, |number| state.config.nodes[*number].size().cpus as u32)
-        };
         let context = state.blobs.get(&batch.map_or(step.spec.context, |batch| batch.context));
         let for_tasks = |program: &Option<String>| program.clone().filter(|_| key.step.is_users());
         let (asked, usual) =
@@ -146,26 +138,29 @@ impl Core {
             script: batch.map(|batch| state.blobs[&batch.script].clone()),
             context: context.cloned().unwrap_or_default(),
             cluster: settings.cluster_name.clone(),
-            node_cpus: step.shares.iter().map(|share| cpus(&share.node)).collect(),
+            node_cpus: 0,
             sampling: if key.step.is_users() { self.sampling(job, step) } else { Sampling::default() },
             limit_memory: settings.count_memory && settings.constrains.memory && !key.step.is_sites(),
             task_prolog: for_tasks(&settings.programs.task_prolog),
             task_epilog: for_tasks(&settings.programs.task_epilog),
             propagated: settings.propagated.clone(),
         };
-        let nodes: Vec<Name> =
-            node.map_or_else(|| step.running_on.iter().cloned().collect(), |node| vec![node.clone()]);
-        let devices =
-            |name: &Name| state.index.node_numbers.get(name).map(|number| state.config.nodes[*number].devices.clone());
-        let (plain, equipped): (Vec<_>, Vec<_>) = nodes
-            .iter()
-            .map(|name| (name, devices(name).unwrap_or_default()))
-            .partition(|(_, devices)| devices.is_empty());
-        for (name, devices) in equipped {
-            self.order([name], &Order::Launch(Box::new(Launch { devices, ..launch.clone() })));
+        let confines = settings.constrains.cores && job.shares.iter().all(|share| share.served_by.is_none());
+        // Nodes that are alike share one encoding of it.
+        let mut kinds: Vec<(_, Vec<Name>)> = Vec::new();
+        for name in step.running_on.iter().filter(|_| node.is_none()).chain(node) {
+            let Some(config) = state.index.node_numbers.get(name).map(|number| &state.config.nodes[*number]) else {
+                continue;
+            };
+            let kind = (if confines { config.size().cpus as u32 } else { 0 }, config.devices.clone());
+            match kinds.iter_mut().rev().take(8).find(|(known, _)| *known == kind) {
+                Some((_, nodes)) => nodes.push(name.clone()),
+                None => kinds.push((kind, vec![name.clone()])),
+            }
         }
-        if !plain.is_empty() {
-            self.order(plain.into_iter().map(|(name, _)| name), &Order::Launch(Box::new(launch)));
+        let count = kinds.len();
+        for (((node_cpus, devices), nodes), launch) in kinds.into_iter().zip(std::iter::repeat_n(launch, count)) {
+            self.order(&nodes, &Order::Launch(Box::new(Launch { node_cpus, devices, ..launch })));
         }
     }
 

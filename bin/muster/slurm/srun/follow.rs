@@ -1,7 +1,7 @@
 //! Reads each node's output and exits until the step has ended.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     time::{Duration, Instant},
 };
 
@@ -36,8 +36,6 @@ enum Awaiting {
 
 struct Reading {
     piece: u64,
-    /// When to ask again, after a node said that it does not have the step.
-    retry: Option<Instant>,
     pause: Duration,
     is_done: bool,
 }
@@ -62,6 +60,8 @@ struct Follower<'a> {
     exits: Exits,
     tickets: HashMap<Ticket, Awaiting>,
     nodes: Vec<Reading>,
+    /// When to ask again, for each place whose node said that it does not have the step.
+    retries: BTreeSet<(Instant, usize)>,
     unfinished: usize,
     /// For each step whose end has been asked for, whether the scheduler has said that it is over.
     ends: HashMap<StepKey, bool>,
@@ -73,7 +73,7 @@ struct Follower<'a> {
 /// Returns the worst exit among the tasks.
 pub fn until_ended(client: &mut Client, conduct: Conduct, steps: &[Step], printer: Printer) -> Result<Exit> {
     let parts: Vec<_> = steps.iter().flat_map(|step| step.shares.iter().map(|share| (step.key, share))).collect();
-    let nodes = parts.iter().map(|_| Reading { piece: 0, retry: None, pause: FIRST_PAUSE, is_done: false }).collect();
+    let nodes = parts.iter().map(|_| Reading { piece: 0, pause: FIRST_PAUSE, is_done: false }).collect();
     let (mut exits, unfinished, tickets) = (Exits::default(), parts.len(), HashMap::new());
     exits.is_silent = conduct.hides_exits;
     let mut follower = Follower {
@@ -85,6 +85,7 @@ pub fn until_ended(client: &mut Client, conduct: Conduct, steps: &[Step], printe
         exits,
         tickets,
         nodes,
+        retries: BTreeSet::new(),
         unfinished,
         ends: HashMap::new(),
         is_stopping: false,
@@ -92,8 +93,8 @@ pub fn until_ended(client: &mut Client, conduct: Conduct, steps: &[Step], printe
     };
     (0..unfinished).try_for_each(|place| follower.read(place))?;
     while follower.unfinished > 0 {
-        let retries = follower.nodes.iter().filter(|_| !follower.ends.is_empty()).filter_map(|node| node.retry);
-        let wake = retries.chain(follower.cut_off).chain(follower.exits.report_due()).min();
+        let retry = follower.retries.first().map(|(due, _)| *due);
+        let wake = retry.into_iter().chain(follower.cut_off).chain(follower.exits.report_due()).min();
         match follower.client.next_answer(wake)? {
             Some(answer) => follower.take(answer)?,
             None => follower.wake()?,
@@ -146,7 +147,8 @@ impl Follower<'_> {
             say!("srun: error: {}: the step ended without word from its tasks", self.parts[place].1.node);
             return Ok(());
         }
-        (node.retry, node.pause) = (Some(Instant::now() + node.pause), LONGEST_PAUSE.min(node.pause * 2));
+        self.retries.insert((Instant::now() + node.pause, place));
+        node.pause = LONGEST_PAUSE.min(node.pause * 2);
         if let Entry::Vacant(end) = self.ends.entry(self.parts[place].0) {
             end.insert(false);
             self.tickets.insert(
@@ -203,11 +205,7 @@ impl Follower<'_> {
             }
             self.client.begin(&super::control(self.steps, Action::Cancel))?;
         }
-        for place in 0..self.nodes.len() {
-            if self.nodes[place].retry.take_if(|due| *due <= now).is_some() {
-                self.read(place)?;
-            }
-        }
-        Ok(())
+        let later = self.retries.split_off(&(now, usize::MAX));
+        std::mem::replace(&mut self.retries, later).into_iter().try_for_each(|(_, place)| self.read(place))
     }
 }

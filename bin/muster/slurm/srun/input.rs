@@ -1,7 +1,7 @@
 //! Sends standard input to the tasks that read from it.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     io::{self, ErrorKind, Read},
     sync::Mutex,
     thread,
@@ -29,10 +29,10 @@ pub fn is_null() -> bool {
 type Part = (StepKey, Name);
 
 /// Those whose tasks have all ended.
-static FINISHED: Mutex<Vec<Part>> = Mutex::new(Vec::new());
+static FINISHED: Mutex<BTreeSet<Part>> = Mutex::new(BTreeSet::new());
 
 pub fn note_finished(key: StepKey, node: &Name) {
-    FINISHED.lock().into_iter().for_each(|mut parts| parts.push((key, node.clone())));
+    FINISHED.lock().into_iter().for_each(|mut parts| _ = parts.insert((key, node.clone())));
 }
 
 fn finished(call: &WriteInput) -> bool {
