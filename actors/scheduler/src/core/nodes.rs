@@ -1,6 +1,6 @@
 //! Takes the nodes' reports and the administrator's changes to them.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use muster_schemas::{
     api::{Refusal, scheduler::DrainNodes},
@@ -16,6 +16,9 @@ use muster_schemas::{
 use tracing::{info_span, warn};
 
 use super::Core;
+
+const WIDE_STEP_NODES: usize = 256;
+const WIDE_LAUNCH: Duration = Duration::from_secs(4);
 
 /// As whom the scheduler takes nodes out of service.
 pub(super) const ITSELF: &str = "slurm";
@@ -129,9 +132,12 @@ impl Core {
         let ended: BTreeSet<StepKey> = ended.into_iter().collect();
         let expected = self.parts(node).clone();
         for key in expected.difference(&ended) {
-            match self.state.steps[key].stop {
+            // Reports that crossed a wide step's launch would each cost a launch as long as the step is wide.
+            let step = &self.state.steps[key];
+            let is_under_way = step.shares.len() >= WIDE_STEP_NODES && self.now.since(step.started) < WIDE_LAUNCH;
+            match step.stop {
                 Some(stop) => self.order([node], &self.stop_order(*key, stop)),
-                None if !running.contains(key) => self.launch(*key, Some(node)),
+                None if !running.contains(key) && !is_under_way => self.launch(*key, Some(node)),
                 None => {}
             }
             let pauses = self.state.steps[key].pauses;
