@@ -26,9 +26,15 @@ pub struct Sheet {
 pub struct Damaged;
 
 impl Cell<'_> {
+    #[inline]
     pub fn write(&self, out: &mut Vec<u8>) {
-        // Writing to memory does not fail.
+        // Writing to memory does not fail. Most cells are small, and skip the encoder.
         match self {
+            Self::Count(count @ ..128) => out.push(*count as u8),
+            Self::Text(text) if text.len() < 32 => {
+                out.push(Marker::FixStr(text.len() as u8).to_u8());
+                out.extend_from_slice(text.as_bytes());
+            }
             Self::Null => out.push(Marker::Null.to_u8()),
             Self::Count(count) => _ = encode::write_uint(out, *count),
             Self::Signed(number) => _ = encode::write_sint(out, *number),
@@ -67,7 +73,7 @@ impl<'a> Cells<'a> {
         Ok(*taken)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self) -> Result<Cell<'a>, Damaged> {
         let length = match Marker::from_u8(self.take::<1>()?[0]) {
             Marker::Null => return Ok(Cell::Null),
@@ -87,6 +93,9 @@ impl<'a> Cells<'a> {
             Marker::Str32 => u32::from_be_bytes(self.take()?) as usize,
             _ => return Err(Damaged),
         };
+        if length == 0 {
+            return Ok(Cell::Text("".into()));
+        }
         let text = self.0.split_off(..length).ok_or(Damaged)?;
         Ok(Cell::Text(str::from_utf8(text).map_err(|_| Damaged)?.into()))
     }

@@ -9,13 +9,13 @@ pub fn parse_seconds(text: &str) -> Result<u64, Invalid> {
             Some((days, clock)) => (Some(digits::<u32>(days)?), clock),
             None => (None, text),
         };
-        let parts: Vec<u32> = clock.split(':').map(digits).collect::<Option<_>>()?;
-        let units: &[u64] = match (days, parts.len()) {
+        let units: &[u64] = match (days, 1 + clock.bytes().filter(|byte| *byte == b':').count()) {
             (Some(_), 1..=3) | (None, 3) => &[3600, 60, 1],
             (None, 1..=2) => &[60, 1],
             _ => return None,
         };
-        let clock: u64 = parts.iter().zip(units).map(|(&part, unit)| u64::from(part) * unit).sum();
+        let parts = clock.split([':']).zip(units);
+        let clock = parts.map(|(part, unit)| Some(u64::from(digits::<u32>(part)?) * unit)).sum::<Option<u64>>()?;
         Some(u64::from(days.unwrap_or(0)) * 86_400 + clock)
     };
     parse().filter(|seconds| *seconds <= limits::TIME_LIMIT_SECONDS).ok_or_else(|| Invalid::new("time", text))

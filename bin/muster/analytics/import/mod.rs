@@ -103,7 +103,9 @@ impl Importer<'_> {
         let (mut bytes, mut number) = (Vec::new(), 0);
         while (&mut source).take(LINE_BYTES).read_until(b'\n', &mut bytes)? > 0 {
             ensure!((bytes.len() as u64) < LINE_BYTES, "line {} is longer than {} MiB", number + 1, LINE_BYTES >> 20);
-            let text = String::from_utf8_lossy(without_bom(&bytes));
+            let line = without_bom(&bytes);
+            // The strict reading is several times as fast.
+            let text = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Into::into);
             for line in text.trim_end_matches(['\n', '\r']).split('\r') {
                 number += 1;
                 if !line.trim_start().is_empty() {

@@ -132,8 +132,8 @@ impl Header {
         fields
     }
 
-    fn fill(&self, values: &[Cow<str>], zone: &TimeZone) -> Result<Box<Line>> {
-        let mut line = Box::<Line>::default();
+    fn fill(&self, values: &[Cow<str>], zone: &TimeZone) -> Result<Line> {
+        let mut line = Line::default();
         (line.job.uid, line.job.gid) = (Uid(NOBODY), NOBODY);
         for ((field, name), value) in self.fields.iter().zip(&self.names).zip(values) {
             if let Some(field) = field {
@@ -152,7 +152,7 @@ impl Header {
     }
 
     /// A line with too many fields is taken if there is just one column in which the surplus makes sense.
-    fn read(&self, values: &[Cow<str>], zone: &TimeZone) -> Result<Box<Line>> {
+    fn read(&self, values: &[Cow<str>], zone: &TimeZone) -> Result<Line> {
         let (wanted, mismatch) =
             (self.fields.len(), || anyhow!("it has {} fields, and the header has {}", values.len(), self.fields.len()));
         let Some(surplus) = values.len().checked_sub(wanted) else { return Err(mismatch()) };
@@ -217,6 +217,7 @@ impl Line {
             self.elapsed_us.map(|elapsed| (elapsed / 1_000_000).saturating_add(run.pauses.total_us / 1_000_000) as i64);
         let shifted = |Moment(time, _), seconds: i64| values::epoch(time.seconds() + seconds);
         (run.started, run.ended) = match (start, end, length) {
+            (Some(start), Some(end), _) if start.0 == start.1 && end.0 == end.1 => (Some(start.0), Some(end.0)),
             (Some(start), Some(end), _) => {
                 let pairs = [start.0, start.1].into_iter().cartesian_product([end.0, end.1]);
                 let misfit = |(start, end): &(Time, Time)| {

@@ -42,14 +42,31 @@ pub fn local(time: DateTime, zone: &TimeZone) -> Result<Moment> {
     Ok(Moment(epoch(first_seconds)?, epoch(first_seconds + i64::from(first.seconds() - second.seconds()))?))
 }
 
+/// `2027-01-31T09:00:00` and nothing else, which is most of what a large file holds.
+fn usual_form(text: &str) -> Option<DateTime> {
+    let &[a, b, c, d, b'-', e, f, b'-', g, h, b'T', i, j, b':', k, l, b':', m, n] = text.as_bytes() else {
+        return None;
+    };
+    let pair = |[tens, ones]: [u8; 2]| {
+        (tens.is_ascii_digit() && ones.is_ascii_digit()).then(|| ((tens - b'0') * 10 + (ones - b'0')) as i8)
+    };
+    let year = i16::from(pair([a, b])?) * 100 + i16::from(pair([c, d])?);
+    DateTime::new(year, pair([e, f])?, pair([g, h])?, pair([i, j])?, pair([k, l])?, pair([m, n])?, 0).ok()
+}
+
 /// ISO 8601, with or without an offset, or seconds since 1970. A date with slashes could be day first or month first.
 pub fn moment(text: &str, zone: &TimeZone) -> Result<Option<Moment>> {
     let exact = |seconds| epoch(seconds).map(|time| Some(Moment(time, time)));
-    let has_offset = text.get(16..).is_some_and(|rest| rest.contains(['Z', 'z', '+', '-']));
+    let has_offset = || text.get(16..).is_some_and(|rest| rest.contains(['Z', 'z', '+', '-']));
     match text {
+        _ if let Some(time) = usual_form(text) => local(time, zone).map(Some),
         _ if is_absent(text) || text == "0" => Ok(None),
         _ if let Some(seconds) = digits(text) => exact(seconds),
-        _ if has_offset && let Ok(time) = text.parse::<Timestamp>() => exact(time.as_second()),
+        _ if has_offset()
+            && let Ok(time) = text.parse::<Timestamp>() =>
+        {
+            exact(time.as_second())
+        }
         _ if let Ok(time) = text.parse().or_else(|_| text.replace('/', "-").parse()) => local(time, zone).map(Some),
         _ => Err(Invalid::new("time", text)).context("it must be like 2027-01-31T09:00:00, or seconds since 1970"),
     }

@@ -1,18 +1,19 @@
 //! The columns of `sacct` and `sstat`, whose rows are jobs and their steps.
 
-use std::rc::Rc;
+use std::{fmt::Write, rc::Rc};
 
 use itertools::Itertools;
 use muster_schemas::{
     accounting::{JobRecord, LocatedUsage, Run, StepRecord},
     ids::{StepId, sluid},
+    job::Exit,
     resources::Resources,
     text::{duration, hostlist, pattern},
     usage::Metric::*,
 };
 
 use super::{
-    Field, Kind, Style, column,
+    Field, Kind, Style, column, decimal,
     usage::{self, Figure::*, figure, tres_in, tres_out},
 };
 
@@ -43,16 +44,18 @@ impl Row {
     }
 
     fn id(&self, is_raw: bool) -> String {
-        let job =
-            if is_raw || self.job.array_id.is_empty() { self.job.id.to_string() } else { self.job.array_id.clone() };
-        self.step().map(|step| format!("{job}.{}", step.id)).unwrap_or(job)
+        let (mut id, mut digits) = (String::with_capacity(24), itoa::Buffer::new());
+        id += if is_raw || self.job.array_id.is_empty() { digits.format(self.job.id.0) } else { &self.job.array_id };
+        self.step().into_iter().for_each(|step| _ = write!(id, ".{}", step.id));
+        id
     }
 
     fn state(&self) -> String {
         let run = self.run();
         // The steps of a cancelled job do not repeat who did it.
         let by = run.cancelled_by.filter(|_| self.step.is_none() || self.job.run.cancelled_by.is_none());
-        by.map_or(run.state.name().into(), |uid| format!("{} by {uid}", run.state.name()))
+        let name = run.state.name();
+        by.map_or_else(|| name.into(), |uid| [name, " by ", itoa::Buffer::new().format(uid.0)].concat())
     }
 
     fn allocated(&self, style: &Style) -> String {
@@ -94,6 +97,10 @@ fn billed(job: &JobRecord, billing: u64, size: (u64, u64, u32), gres: &str, styl
     let counted = licenses.named.iter().map(|(name, count)| format!("{name}={count}"));
     let billing = (billing > 0).then(|| format!("billing={billing}"));
     sorted_tres(size, &[gres, &counted.chain(billing).join(",")], style)
+}
+
+fn exit(exit: Exit) -> String {
+    if exit == Exit::default() { "0:0".into() } else { exit.to_string() }
 }
 
 fn planned_seconds(job: &JobRecord, style: &Style) -> u64 {
@@ -138,7 +145,7 @@ pub fn of_sacct() -> &'static [Field<Row>] {
 pub static FIELDS: &[Field<Row>] = &[
     column("Account", 10, |r, _| r.job.account.clone()),
     column("AdminComment", 15, |r, _| r.of_job(|j| j.admin_comment.clone())),
-    column("AllocCPUS", 10, |r, _| r.run().cpus.to_string()),
+    column("AllocCPUS", 10, |r, _| decimal(r.run().cpus)),
     column("AllocNodes", 10, |r, _| r.run().nodes.to_string()),
     column("AllocTRES", 10, |r, s| r.allocated(s)),
     measured("AveCPU", 10, |r, s| figure(r, s, Cpu, Ave)),
@@ -161,7 +168,7 @@ pub static FIELDS: &[Field<Row>] = &[
     column("Eligible", 19, |r, s| s.time_or(r.step().map_or(r.job.eligible, |step| step.run.started), "Unknown")),
     column("End", 19, |r, s| s.time_or(r.run().ended, "Unknown")),
     column("Exclusive", 14, |r, _| r.of_job(|j| j.exclusive.clone())),
-    column("ExitCode", 8, |r, _| r.run().exit.to_string()),
+    column("ExitCode", 8, |r, _| exit(r.run().exit)),
     column("Extra", 14, |r, _| r.of_job(|j| j.extra.clone())),
     column("GID", 6, |r, _| r.of_job(|j| j.gid.to_string())),
     column("Group", 9, |r, _| r.of_job(|j| j.group.clone())),
@@ -186,7 +193,7 @@ pub static FIELDS: &[Field<Row>] = &[
     measured("MinCPU", 10, |r, s| figure(r, s, Cpu, Min)),
     measured("MinCPUNode", 10, |r, s| figure(r, s, Cpu, MinNode)),
     measured("MinCPUTask", 10, |r, s| figure(r, s, Cpu, MinTask)),
-    column("NCPUS", 10, |r, _| r.run().cpus.to_string()),
+    column("NCPUS", 10, |r, _| decimal(r.run().cpus)),
     column("NNodes", 8, |r, _| if r.run().nodes > 0 { r.run().nodes } else { r.job.requested_nodes }.to_string()),
     column("NodeList", 15, |r, _| if r.run().nodes > 0 { r.run().node_list.clone() } else { "None assigned".into() }),
     column("Licenses", 20, |r, _| r.of_job(|j| j.licenses.clone())),

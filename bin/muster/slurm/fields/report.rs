@@ -65,7 +65,7 @@ pub fn print_table<R>(
     how: &Presentation,
 ) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let mut line = String::new();
+    let (mut line, delimiter) = (String::new(), how.delimiter.as_deref().unwrap_or("|"));
     let mut print = |value: &dyn Fn(usize, usize) -> String, is_header: bool| {
         line.clear();
         for (place, (_, width)) in columns.iter().enumerate() {
@@ -74,7 +74,11 @@ pub fn print_table<R>(
             let value = printable(&value);
             if let Some(ends_line) = how.parsable {
                 line.push_str(&value);
-                line.extend((ends_line || place + 1 < columns.len()).then(|| how.delimiter.as_deref().unwrap_or("|")));
+                match delimiter {
+                    _ if !ends_line && place + 1 == columns.len() => {}
+                    "|" => line.push('|'),
+                    _ => line.push_str(delimiter),
+                }
                 continue;
             }
             match value.chars().count() {
