@@ -10,7 +10,7 @@ use muster_schemas::{
         Call, Refusal,
         accounting::{QueryJobs, Records},
         federation::{GetSites, SiteView, Sites},
-        scheduler::{Control, Filter},
+        scheduler::{Control, Filter, ListJobs, Listing},
     },
     ids::{Name, Selector},
     job::JobState,
@@ -102,15 +102,17 @@ impl Clusters {
     /// Those whose accounting is to be asked. Jobs that are named by id are looked for wherever they may have run.
     pub fn ways_to_records(&self, client: &mut Client, jobs: &[Selector]) -> Result<Vec<Way>> {
         let numbered = jobs.iter().filter(|one| one.job.site() > 0).cloned().collect_vec();
-        if !self.are_open() || numbered.is_empty() || client.site.is_some() {
-            return self.ways(client);
+        // `sbatch --parsable` names a job's origin, and tools ask for it there.
+        let ways = self.ways(client)?;
+        if self.local || numbered.is_empty() || ways != [None] {
+            return Ok(ways);
         }
         // Accounting answers without the scheduler.
         let patience = std::mem::replace(&mut client.patience, Duration::from_secs(2));
         let sites = all(client).unwrap_or_default();
         client.patience = patience;
-        let is_foreign = |one: &Selector| sites.all.iter().skip(1).any(|view| view.member.number == one.job.site());
-        let has_foreign = numbered.iter().any(is_foreign);
+        let is_foreign = |one: &Selector| sites.all.first().is_some_and(|own| own.member.number != one.job.site());
+        let has_foreign = self.are_open() && numbered.iter().any(is_foreign);
         let filter = Filter { jobs: numbered, states: vec![JobState::Revoked], ..Filter::default() };
         let revoked = QueryJobs { filter, latest: Some(1), ..QueryJobs::default() };
         if sites.all.len() < 2 || (!has_foreign && client.call(&revoked)?.jobs.is_empty()) {
@@ -190,7 +192,10 @@ pub fn control(client: &mut Client, call: Control) -> Result<Vec<(Selector, Refu
         let site_of = |(job, refusal)| if let Refusal::Elsewhere(site) = refusal { Some((site, job)) } else { None };
         for (site, jobs) in moved.into_iter().filter_map(site_of).into_group_map() {
             client.site = way_to(&all(client)?, &site);
-            let there = Control { filter: Filter { jobs, ..call.filter.clone() }, action: call.action.clone() };
+            let there = Control {
+                filter: Filter { jobs, is_referred: true, ..call.filter.clone() },
+                action: call.action.clone(),
+            };
             match client.call(&there) {
                 Ok(more) => failures.extend(more),
                 Err(CallError::Refused(refusal)) => {
@@ -213,4 +218,18 @@ pub fn follow<T>(client: &mut Client, ask: impl Fn(&mut Client) -> Result<T, Cal
         }
         other => other,
     }
+}
+
+/// The job with its steps, from the site that runs it. The client is left aimed there.
+pub fn steps_of(client: &mut Client, job: &Selector) -> Result<Listing, CallError> {
+    let filter = Filter { jobs: vec![job.clone()], ..Filter::default() };
+    let call = ListJobs { filter, with_steps: true, ..ListJobs::default() };
+    let mut listing = client.call(&call)?;
+    for _ in 0..2 {
+        if let Some(site) = listing.elsewhere.first().filter(|_| listing.steps.is_empty()) {
+            client.site = way_to(&all(client)?, site);
+            listing = client.call(&call)?;
+        }
+    }
+    Ok(listing)
 }

@@ -161,13 +161,22 @@ pub struct News {
     pub shares: Vec<Share>,
     pub exit: Exit,
     pub hold: Option<Hold>,
+    /// Only after an update.
+    pub labels: Option<Labels>,
+}
+
+/// What a job keeps of the updates at the site that runs it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Labels {
+    pub name: String,
+    pub comment: String,
 }
 
 impl News {
     pub fn of(job: &Job) -> Self {
         let Job { id, attempt, state, started, time_limit, exit, hold, .. } = *job;
         let (partition, shares) = (job.partition.clone(), job.shares.clone());
-        Self { job: id, attempt, state, started, partition, time_limit, shares, exit, hold }
+        Self { job: id, attempt, state, started, partition, time_limit, shares, exit, hold, labels: None }
     }
 }
 

@@ -52,8 +52,19 @@ impl Clause {
 
     /// All of the filter but its states and nodes, and of its selectors only the ids.
     pub fn of_filter(filter: &Filter, user_names: &[String]) -> Vec<Self> {
-        let Filter { jobs, users, names, partitions, accounts, wckeys, qos, reservations, states: _, nodes: _ } =
-            filter;
+        let Filter {
+            jobs,
+            users,
+            names,
+            partitions,
+            accounts,
+            wckeys,
+            qos,
+            reservations,
+            states: _,
+            nodes: _,
+            is_referred: _,
+        } = filter;
         let among = |(column, values): (&str, &[String])| (!values.is_empty()).then(|| Self::texts(column, values));
         let lists: [(_, &[String]); _] = [
             ("name", names),

@@ -279,6 +279,12 @@ impl World {
     fn heal(&mut self) {
         for round in 0.. {
             assert!(round < 500, "the letters go round in a circle");
+            for at in 0..3 {
+                let jobs = self.sites[at].core.state.jobs.values();
+                let unwanted = jobs.filter(|job| job.hold == Some(muster_schemas::job::Hold::NoSite));
+                let jobs: Vec<_> = unwanted.map(|job| job.id).collect();
+                jobs.into_iter().for_each(|job| self.control(at, Control::of(job, Action::Cancel)));
+            }
             let filter = Filter { states: vec![JobState::Pending], ..Filter::default() };
             (0..3).for_each(|at| self.control(at, Control { filter: filter.clone(), action: Action::Release }));
             let busy = (0..3).find(|at| !self.sites[*at].running.is_empty());

@@ -95,7 +95,7 @@ pub struct PartPlan {
 pub struct MpiPlan {
     pub has_pmi: bool,
     /// The variables that name the PMIx server, up to its port. None: there is no PMIx.
-    pub pmix_addresses: Vec<String>,
+    pub address_variables: Vec<String>,
     /// For the server to read.
     pub charter: Bytes,
 }

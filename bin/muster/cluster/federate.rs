@@ -147,6 +147,13 @@ fn unlink(dir: &ClusterDir, site: Option<Name>, force: bool) -> Result<()> {
                 "this site shares {count} jobs with {name}: wait for them, or give up on their ends with --force"
             );
         }
+        let direct = known.all.iter().skip(1).filter(|view| view.through.is_none());
+        if site.is_none() && direct.clone().count() > 1 {
+            let names = direct.map(|view| &view.member.name).join(", ");
+            say!(
+                "muster: warning: those of {names} that are linked only through this site will be cut off from each other"
+            );
+        }
         Ok(client.call(&Unlink { site: site.clone() })?)
     })?;
     for other in untold {

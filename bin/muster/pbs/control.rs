@@ -117,7 +117,7 @@ pub fn qrerun(arguments: Vec<OsString>) -> Result<u8> {
 pub fn qmove(arguments: Vec<OsString>) -> Result<u8> {
     let words = QMOVE.read(arguments)?.1;
     let (queue, ids) = words.split_first().context("give the queue, and then the jobs")?;
-    let partitions = Some(vec![queue.split('@').next().unwrap_or_default().into()]);
+    let partitions = Some(super::own_queue("qmove", queue)?);
     let update =
         JobUpdate { while_pending: PendingUpdate { partitions, ..PendingUpdate::default() }, ..JobUpdate::default() };
     act("qmove", ids, Action::Update(update.into()), |_| false)

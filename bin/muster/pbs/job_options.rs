@@ -161,7 +161,7 @@ const TABLE: &[Opt<Options>] = &[
     value("p,priority", "n", "a hint, from -1024 to 1023, that is shown back")
         .does(|o, v| put(&mut o.priority, v.parse::<i32>().ok().filter(|own| (-1024..1024).contains(own)).context("it is from -1024 to 1023")?)),
     value("P,project", "name", "the project, which Slurm's commands call the wckey").does(|o, v| put(&mut o.project, v.to_owned())),
-    value("q,queue", "name", "the queue").only(SUBMIT).does(|o, v| put(&mut o.queue, v.split('@').next().filter(|name| !name.is_empty()).map(String::from))),
+    value("q,queue", "name", "the queue").only(SUBMIT).does(|o, v| put(&mut o.queue, v.to_owned())),
     value("r,rerunnable", "y|n", "whether it may be requeued").does(|o, v| put(&mut o.rerunnable, boolean(v)?)),
     value("S,shell", "path", "the shell for a script without a #! line").only(SUBMIT).does(|o, v| put(&mut o.shell, v.split(['@', ',']).next().map(String::from))),
     value("v,variables", "name[=value],...", "pass on these variables").only(SUBMIT).does(|o, v| add(&mut o.variables, split(v).map(String::from))),

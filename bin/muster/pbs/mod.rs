@@ -45,13 +45,32 @@ pub fn job_id(command: &str, text: &str) -> Result<Selector> {
 
 /// The same, unless it names another server.
 fn own_id(command: &str, text: &str, server: &str) -> Result<Selector> {
-    let is = |named: &str, own: &str| named.split(['.', '@']).next() == own.split('.').next();
     match text.split_once(['.', '@']) {
-        Some((_, named)) if !is(named, server) && !is(named, &muster_host::machine::host_name()) => {
+        Some((_, named)) if !is_this_server(named, server) => {
             Err(verbatim(153, format!("{command}: Unknown Job Id {text}")))
         }
         _ => job_id(command, text),
     }
+}
+
+fn is_this_server(named: &str, server: &str) -> bool {
+    let is = |own: &str| named.split(['.', '@', ':']).next() == own.split('.').next();
+    is(server) || is(&muster_host::machine::host_name())
+}
+
+/// The queue of `QUEUE`, `QUEUE@SERVER` or `@SERVER`.
+fn own_queue(command: &str, destination: &str) -> Result<Vec<muster_schemas::ids::Name>> {
+    let (queue, named) = destination.split_once('@').unwrap_or((destination, ""));
+    if !named.is_empty() {
+        let server = muster::locate::connect()?.call(&muster_schemas::api::scheduler::Ping {})?.cluster;
+        if !is_this_server(named, &server) {
+            return Err(verbatim(
+                1,
+                format!("{command}: {named} is not this server, {server}; sbatch -M reaches others"),
+            ));
+        }
+    }
+    Ok(Vec::from_iter((!queue.is_empty()).then(|| queue.into())))
 }
 
 fn show_id(Selector { job, tasks, .. }: &Selector, server: &str) -> String {

@@ -7,6 +7,7 @@ use std::{
     time::Instant,
 };
 
+use crate::slurm::listings;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use muster::{
@@ -114,7 +115,8 @@ impl Options {
 /// Asks all the nodes at once what the scripts have used so far.
 fn sample(client: &mut Client, jobs: &[Job]) -> Result<BTreeMap<JobId, Sampled>> {
     let (mut asked, mut usage) = (HashMap::new(), BTreeMap::new());
-    let running = jobs.iter().filter(|job| job.state.holds_resources() && job.spec.batch.is_some()).collect_vec();
+    let running = jobs.iter().filter(|job| job.state.holds_resources() && job.spec.batch.is_some());
+    let running = running.filter(|job| job.granted_to().is_none() && job.listed_at.is_none()).collect_vec();
     let deadline = Instant::now() + std::time::Duration::from_secs(3);
     for some in running.chunks(64) {
         for job in some {
@@ -146,7 +148,8 @@ fn list(
     with_usage: bool,
 ) -> Result<(Vec<Listed>, Vec<JobId>)> {
     ensure!(config.site.shows_history || !options.has("xH"), "PBS is not configured to maintain job history");
-    let listing = client.call(&ListJobs { filter: options.filter.clone(), ..ListJobs::default() })?;
+    let call = ListJobs { filter: options.filter.clone(), ..ListJobs::default() };
+    let listing = listings::merged(listings::ask(client, &Default::default(), call)?);
     let mut jobs = listing.jobs.0;
     jobs.retain(|job| options.has("xH") || !job.state.is_final() || job.array.is_some());
     let samples = if with_usage { sample(client, &jobs)? } else { BTreeMap::new() };
@@ -157,10 +160,11 @@ fn list(
     let with_subjobs = options.has("tT") || names_subjobs;
     let query =
         QueryJobs { filter: options.filter.clone(), with_steps: with_usage, with_usage, ..QueryJobs::default() };
-    let mut records: HashMap<JobId, _> = if options.has("xH") { client.call(&query)?.jobs } else { Vec::new() }
-        .into_iter()
-        .map(|record| (record.id, record))
-        .collect();
+    let mut records: HashMap<JobId, _> =
+        if options.has("xH") { muster::sites::records(client, &query)?.jobs } else { Vec::new() }
+            .into_iter()
+            .map(|record| (record.id, record))
+            .collect();
     let mut all = Vec::new();
     for job in jobs.into_iter().flat_map(|job| if with_subjobs { unfold(job) } else { vec![job] }) {
         let (mut object, tasks) = (describer.job(&job), job.array.as_ref().map(|part| &part.tasks));

@@ -148,7 +148,7 @@ pub fn run(mut arguments: Vec<OsString>) -> Result<u8> {
     let path = operands.first().filter(|path| *path != "-");
     let mut submit = common.to_submit(path.map_or("STDIN".into(), submit::base_name), submit_line)?;
     ensure!(!submit.spec.name.is_empty() && !submit.spec.name.contains('/'), "illegal -N value");
-    submit.spec.partitions = options.queue.iter().map(|name| name.as_str().into()).collect();
+    submit.spec.partitions = super::own_queue("qsub", options.queue.as_deref().unwrap_or_default())?;
     submit.spec.pbs =
         Some(pbs::Description { resources: options.resources.clone(), priority: options.priority.unwrap_or(0) }.into());
     let (variables, mut client) = (environment(&options, user.as_ref(), &submit.spec), locate::connect()?);

@@ -5,7 +5,7 @@ mod compatibility;
 pub mod fields;
 mod json;
 mod libraries;
-mod listings;
+pub mod listings;
 mod records;
 mod sacct;
 mod sacctmgr;

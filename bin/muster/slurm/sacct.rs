@@ -182,7 +182,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     }
     let asked =
         Some(how.fields.join(",")).filter(|fields| !fields.is_empty()).or_else(|| std::env::var("SACCT_FORMAT").ok());
-    let report = Report::parse(asked.as_deref().unwrap_or(DEFAULT), of_sacct())?;
+    let mut report = Report::parse(asked.as_deref().unwrap_or(DEFAULT), of_sacct())?;
     let Filter { jobs, users, states, .. } = &mut query.filter;
     if users.is_empty() && query.user_names.is_empty() && jobs.is_empty() && !all_users && users::me() != Uid::ROOT {
         users.push(users::me());
@@ -245,6 +245,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let (steps, wholes): (Vec<_>, Vec<_>) = query.filter.jobs.iter().partition(|selector| selector.step.is_some());
     let mut by_step: HashSet<_> = steps.iter().map(|selector| selector.job).collect();
     wholes.iter().for_each(|selector| _ = by_step.remove(&selector.job));
+    let mut jobs = jobs.peekable();
+    jobs.peek().into_iter().for_each(|job| report.make_room_for(job.id));
     let rows = jobs.flat_map(|job| {
         let steps = (0..if jobs_only { 0 } else { job.steps.len() }).map(Some);
         let own_row = (jobs_only || !by_step.contains(&job.id) && !by_step.contains(&job.family)).then_some(None);

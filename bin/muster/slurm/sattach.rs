@@ -19,7 +19,6 @@ use muster_schemas::{
     api::{
         Refusal,
         node::{Interject, Overhear},
-        scheduler::{Filter, ListJobs},
     },
     ids::{Selector, StepId},
     job::Exit,
@@ -74,8 +73,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     let selector = (selector.filter(|id| matches!(id.step, Some(StepId::Number(_)))))
         .context("Failed to parse stepid from command line options: give JOB.STEP, of a step that srun started")?;
     let mut client = locate::connect()?;
-    let filter = Filter { jobs: vec![selector.clone()], ..Filter::default() };
-    let steps = client.call(&ListJobs { filter, with_steps: true, ..ListJobs::default() })?.steps;
+    let steps = muster::sites::steps_of(&mut client, &selector)?.steps;
+    locate::aim_like(&client);
     let step = steps.into_iter().find(|step| Some(step.key.step) == selector.step);
     let step = step.context("Could not get job step info: Invalid job id specified")?;
     if options.layout {

@@ -19,7 +19,7 @@ use muster::{
 };
 use muster_bus::client::Client;
 use muster_schemas::{
-    api::scheduler::{Abandon, Filter, ListJobs, ListNodes, StartStep},
+    api::scheduler::{Abandon, ListNodes, StartStep},
     codec,
     ids::{Name, Selector, StepId},
     job::Job,
@@ -103,11 +103,8 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
         .clone()
         .context("Need a job id to run this command.  Run from within a Slurm job or use the --jobid option.")?;
     let mut client = locate::connect()?;
-    let listing = client.call(&ListJobs {
-        filter: Filter { jobs: vec![selector.clone()], ..Filter::default() },
-        with_steps: true,
-        ..ListJobs::default()
-    })?;
+    let listing = muster::sites::steps_of(&mut client, &selector)?;
+    locate::aim_like(&client);
     // Inside an array, its id is that of one task.
     let jobs: Vec<Job> = listing
         .jobs

@@ -15,7 +15,6 @@ use muster_schemas::{
     api::{
         Refusal,
         node::{SampleStep, Sampled},
-        scheduler::{Filter, ListJobs},
     },
     ids::{Name, Selector},
     step::Step,
@@ -79,15 +78,14 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     operands.iter().try_for_each(|list| add(&mut jobs, Selector::parse_list(list)?))?;
     ensure!(!jobs.is_empty(), "You must give at least one job id.");
     let fields = Some(how.fields.join(",")).filter(|fields| !fields.is_empty());
-    let report =
+    let mut report =
         Report::parse(fields.as_deref().unwrap_or(if by_node { "JobID,NodeList,Pids" } else { DEFAULT }), FIELDS)?;
     let (mut client, mut rows) = (locate::connect()?, Vec::new());
+    let aim = client.site.clone();
+    jobs.iter().for_each(|selector| report.make_room_for(selector.job));
     for selector in &jobs {
-        let listing = client.call(&ListJobs {
-            filter: Filter { jobs: vec![selector.clone()], ..Filter::default() },
-            with_steps: true,
-            ..ListJobs::default()
-        })?;
+        client.site = aim.clone();
+        let listing = muster::sites::steps_of(&mut client, selector)?;
         let mut steps = StepRow::all_in(listing, std::slice::from_ref(selector));
         if !all_steps {
             // A job's lowest numbered step, or else its script.

@@ -183,6 +183,8 @@ pub struct Filter {
     pub qos: Vec<String>,
     pub reservations: Vec<String>,
     pub nodes: Vec<Name>,
+    /// The jobs' origin has had its turn, so the caller is not sent there.
+    pub is_referred: bool,
 }
 
 /// Acts on the caller's jobs that match. The reply lists the named jobs that it failed for.
@@ -319,7 +321,7 @@ pub struct Listing {
     pub steps: Vec<Step>,
     /// The named ids that were never given to a job.
     pub unknown: Vec<JobId>,
-    /// The origins of the named jobs that are other sites', and do not run here.
+    /// The sites that know more of the named jobs, or have their steps.
     #[serde(default)]
     pub elsewhere: Vec<Name>,
 }

@@ -148,6 +148,8 @@ pub enum Hold {
     ReservationDeleted,
     /// It was requeued off a silent node, where its script may still be running.
     SilentNode,
+    /// Every site that it names has refused it.
+    NoSite,
 }
 
 /// Why a job is suspended.
@@ -212,6 +214,7 @@ pub enum Reason {
     Limit(crate::ids::Name),
     LaunchFailedRequeuedHeld,
     LastAttemptMayStillRun,
+    NoSiteTakesIt,
     OutOfMemory,
 }
 

@@ -152,3 +152,50 @@ fn cancel_hold_and_requeue_follow_the_job() {
     sites.ok("south", &format!("scancel {array}"));
     sites.await_output("north", "squeue --sibling -h -S j -o %j", "filler\nspared");
 }
+
+#[test]
+fn a_job_is_the_same_from_every_site() {
+    let sites = Sites::linked(&["north", "south", "east"]);
+    sites.fill("north");
+    let array = sites.submit("north", "-M all -J spread -a 1-6 --wrap 'srun sleep 600'");
+    let states = format!("squeue -hr -j {array} -o %T | sort | uniq -c | xargs");
+    for site in ["north", "south", "east"] {
+        sites.await_output(site, &states, "2 PENDING 4 RUNNING");
+    }
+    sites.ok("south", &format!("scontrol update job {array} comment=all"));
+    sites.await_output("east", &format!("squeue -hr -j {array} -o %k | uniq -c | xargs"), "6 all");
+    sites.await_output("north", "squeue -hr -n spread -o %k | uniq -c | xargs", "6 all");
+    sites.ok("north", "scancel -t PD -n spread");
+    sites.await_output("south", &states, "4 RUNNING");
+    assert_eq!(sites.ok("north", &format!("squeue -M north -h -j {array} | wc -l")), "4");
+
+    let task = sites.ok("south", "squeue --local -h -n spread -o %A | sort | head -n 1");
+    let name = sites.ok("south", "squeue --local -h -n spread -S A -o %i | head -n 1");
+    for site in ["north", "east"] {
+        sites.await_output(site, &format!("squeue -hs -j {name} -o %j | grep -c sleep"), "1");
+        assert_eq!(sites.ok(site, &format!("sstat -n -j {name} -o jobid | xargs")), format!("{name}.0"));
+        assert_eq!(sites.ok(site, &format!("srun --jobid {task} --overlap printenv SLURM_CLUSTER_NAME")), "south");
+    }
+    sites.ok("east", &format!("scancel {array}"));
+    let ended = format!("sacct -M north -nX -j {array} -o jobid,state | grep -c '^{array}_[1-4] .*CANCELLED'");
+    sites.await_output("north", &ended, "4");
+    assert_eq!(sites.ok("east", &format!("qstat -x {array}[] | grep -c spread")), "1");
+    sites.fails("north", "qsub -q @south -- /bin/true", "south is not this server");
+}
+
+#[test]
+fn a_job_that_no_site_takes_is_held_until_it_is_put_right() {
+    let sites = Sites::linked(&["north", "south", "east"]);
+    let fillers = ["south", "east"].map(|site| sites.fill(site));
+    let job = sites.submit("north", "-M south,east --wrap true");
+    sites.ok("north", &format!("scontrol update job {job} partition=rare"));
+    sites.await_output("north", &format!("squeue -h -j {job} -o %r"), "NoSiteTakesIt");
+    assert!(sites.ok("north", &format!("muster why {job}")).contains("Not at east: "));
+    sites.ok("east", &format!("scontrol create partitionname=rare nodes=n1; scancel {}", fillers[1]));
+    assert_eq!(
+        sites.ok("north", &format!("scontrol release {job}; muster wait {job}")),
+        format!("{job} COMPLETED 0:0")
+    );
+    let ran = sites.run("north", "sbatch --parsable -M south,east -p rare -H --wrap true");
+    assert!(ran.out.starts_with("1000000002") && ran.err.contains("warning: not at south: "), "{ran:#?}");
+}

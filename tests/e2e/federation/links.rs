@@ -30,13 +30,16 @@ fn sites_join_in_any_direction_and_leave() {
     let job = sites.submit("north", "-M north,south --wrap 'sleep 600'");
     sites.await_output("north", &format!("squeue -h -j {job} -o %T"), "RUNNING");
     home.fails("muster federate leave south", "shares 1 jobs with north");
+    let old = sites.submit("south", "-H --wrap true");
+    let dependent = sites.submit("east", &format!("-d afterok:{old} -o /dev/null --wrap true"));
     sites.ok("north", &format!("scancel {job}; muster federate leave south"));
     home.await_output(list, "north 1 up this site\neast 3 up direct");
     assert_eq!(home.ok("muster status south --json | grep -c '\"federation\"' || true"), "0");
     sites.fails("south", "squeue -M north", "No cluster 'north' known");
     sites.link("east", "south");
     sites.await_up("north", 3);
-    assert_eq!(sites.ok("north", "sbatch --parsable -W -M south -o /dev/null --wrap true"), "4000000001;south");
+    assert_eq!(sites.ok("north", "sbatch --parsable -W -M south -o /dev/null --wrap true"), "4000000002;south");
+    sites.ok("east", &format!("scontrol release {old}; muster wait {old} {dependent}"));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Cancel, signal, hold, release, requeue and update.
 
+use std::collections::BTreeSet;
+
 use muster_schemas::{
     api::{
         Refusal,
@@ -16,7 +18,7 @@ use nix::libc::SIGKILL;
 
 use super::{
     Core,
-    matching::{matcher, selected},
+    matching::{better_informed, matcher, selected},
 };
 
 const NOTICE_CHARACTERS: usize = 4096;
@@ -44,18 +46,22 @@ impl Core {
                 .filter(|(job, _)| !job.is_copy())
                 .map(|(job, tasks)| (job.id, tasks, matches(job)))
                 .collect();
-            // Only its origin knows where all of an array is. What is done twice must be harmless.
-            let has_more = self.state.index.arrays.contains_key(&selector.job)
-                && selector.step.is_none()
-                && selector.tasks.as_ref().is_none_or(|tasks| tasks.len() as usize > found.len())
-                && matches!(action, Action::Cancel | Action::Hold { .. } | Action::Release | Action::Spare(_));
-            let origin =
-                self.state.federation.origin_of(selector.job).filter(|_| found.is_empty() || has_more).cloned();
-            let mut refusal = found.is_empty().then(|| self.job(selector.job).err().unwrap_or(Refusal::UnknownJob));
-            let mut succeeded = false;
-            for (id, tasks, _) in found.into_iter().filter(|(.., matches)| *matches) {
+            // An owner has the origin see to all of an array. This site's operators have a say only in what runs here.
+            let is_mine = |(id, ..): &(JobId, _, _)| self.state.jobs[id].uid() == uid;
+            let origin = better_informed(&self.state, selector)
+                .filter(|_| found.iter().all(is_mine) && !filter.is_referred)
+                .cloned();
+            // A job can be cancelled twice, and this site's part of it even while the origin is silent.
+            let acts_here = origin.is_none() || action == Action::Cancel;
+            let mut refusal = found.is_empty().then(|| match self.job(selector.job).err() {
+                Some(Refusal::Elsewhere(_)) => Refusal::NotStarted,
+                other => other.unwrap_or(Refusal::UnknownJob),
+            });
+            let (mut succeeded, mut referrals) = (false, BTreeSet::from_iter(origin.clone()));
+            for (id, tasks, _) in found.into_iter().filter(|(.., matches)| *matches && acts_here) {
                 match self.act(uid, groups, id, tasks, selector.step, &action) {
                     Ok(()) => succeeded = true,
+                    Err(Refusal::Elsewhere(site)) => succeeded |= referrals.insert(site),
                     Err(why) => refusal = refusal.filter(|_| why == Refusal::AlreadyEnded).or(Some(why)),
                 }
             }
@@ -71,8 +77,9 @@ impl Core {
                             | Refusal::UnknownJob
                     )
             };
-            let refusal = origin.map(Refusal::Elsewhere).or(refusal);
-            failures.extend(refusal.filter(|why| !is_expected(why)).map(|why| (selector.clone(), why)));
+            let refusal = refusal.filter(|why| origin.is_none() && !is_expected(why));
+            let referrals = referrals.into_iter().map(Refusal::Elsewhere);
+            failures.extend(refusal.into_iter().chain(referrals).map(|why| (selector.clone(), why)));
         }
         failures
     }
@@ -193,6 +200,9 @@ impl Core {
         if self.state.jobs[&id].hold != hold {
             let job = self.isolate(id, tasks);
             self.record(Change::JobHeld { job, hold });
+            if hold.is_none() {
+                self.ask_sites_again(job);
+            }
         }
     }
 

@@ -35,6 +35,15 @@ pub fn selected<'a>(state: &'a State, selector: &'a Selector) -> impl Iterator<I
     })
 }
 
+/// The site that knows more of another site's job than this one: of its other tasks, or of its later attempts.
+pub fn better_informed<'a>(state: &'a State, selector: &Selector) -> Option<&'a Name> {
+    let origin = state.federation.origin_of(selector.job)?;
+    let guests = selected(state, selector).filter(|(job, _)| job.is_guest() && !job.state.is_final()).count();
+    let is_array = state.index.arrays.contains_key(&selector.job) && selector.step.is_none();
+    let has_more = is_array && selector.tasks.as_ref().is_none_or(|tasks| tasks.len() as usize > guests);
+    (guests == 0 || has_more).then_some(origin)
+}
+
 /// Tests all but the filter's list of ids.
 pub fn matcher(filter: &Filter) -> impl Fn(&Job) -> bool {
     fn allows<T>(list: &[T], is_meant: impl FnMut(&T) -> bool) -> bool {
@@ -43,8 +52,12 @@ pub fn matcher(filter: &Filter) -> impl Fn(&Job) -> bool {
     let nodes: HashSet<&Name> = filter.nodes.iter().collect();
     move |job| {
         let spec = &job.spec;
-        let partitions = job.partition.as_ref().map_or(&spec.partitions[..], std::slice::from_ref);
-        allows(&filter.states, |state| *state == job.shown_state())
+        let (shown, partition, shares) = match job.news() {
+            Some(news) => (news.state, &news.partition, &news.shares),
+            None => (job.shown_state(), &job.partition, &job.shares),
+        };
+        let partitions = partition.as_ref().map_or(&spec.partitions[..], std::slice::from_ref);
+        allows(&filter.states, |state| *state == shown)
             && allows(&filter.users, |uid| *uid == job.uid())
             && allows(&filter.names, |name| *name == spec.name)
             && allows(&filter.partitions, |name| partitions.iter().any(|partition| **partition == **name))
@@ -52,6 +65,6 @@ pub fn matcher(filter: &Filter) -> impl Fn(&Job) -> bool {
             && allows(&filter.qos, |qos| qos.eq_ignore_ascii_case(&spec.qos))
             && allows(&filter.reservations, |name| spec.reservation.as_deref() == Some(name))
             && allows(&filter.wckeys, |wckey| *wckey == spec.wckey)
-            && (nodes.is_empty() || job.shares.iter().any(|share| nodes.contains(&share.node)))
+            && (nodes.is_empty() || shares.iter().any(|share| nodes.contains(&share.node)))
     }
 }

@@ -20,7 +20,7 @@ use muster_schemas::{
 
 use super::{
     Core,
-    matching::{matcher, selected},
+    matching::{better_informed, matcher, selected},
 };
 use crate::{
     policy::{self, Explainer},
@@ -83,7 +83,7 @@ impl Core {
             .filter(|partition| !with_hidden && filter.jobs.is_empty() && self.is_hidden(partition));
         let hidden: Vec<&Name> = hidden.map(|partition| &partition.name).collect();
         let matches = |job: &Job| {
-            (job.news().is_some() || is_meant(job))
+            is_meant(job)
                 && (!job.is_copy() || (with_offers && !job.is_claim()))
                 && (job.uid() == uid
                     || (self.may_see(uid, job)
@@ -107,10 +107,7 @@ impl Core {
                 found.into_values().collect()
             }
         };
-        jobs.retain_mut(|job| {
-            job.show_news();
-            job.news().is_none() || is_meant(job)
-        });
+        jobs.iter_mut().for_each(Job::show_news);
         let (ranking, is_wanted) = (
             self.ranking(),
             with_forecast && jobs.iter().any(|job| job.state == JobState::Pending && job.eligible.is_some()),
@@ -131,12 +128,15 @@ impl Core {
                     partition.map(|partition| partition.time_limit(job.spec.time_limit)).unwrap_or_default();
             }
         }
-        let unknown = filter.jobs.iter().filter(|selector| !state.was_issued(selector.job));
-        let (abroad, unknown): (Vec<_>, Vec<_>) =
-            unknown.partition(|one| state.federation.origin_of(one.job).is_some());
-        let absent = abroad.into_iter().filter(|one| selected(state, one).all(|(job, _)| job.is_copy()));
+        let unknown = filter
+            .jobs
+            .iter()
+            .filter(|one| !state.was_issued(one.job) && state.federation.origin_of(one.job).is_none());
+        let origins = filter.jobs.iter().filter_map(|one| better_informed(state, one));
+        let stepping = jobs.iter().take_while(|_| with_steps && !filter.jobs.is_empty());
+        let hosts = stepping.filter(|job| !job.state.is_final()).filter_map(Job::granted_to);
         Listing {
-            elsewhere: absent.filter_map(|one| state.federation.origin_of(one.job)).unique().cloned().collect(),
+            elsewhere: origins.chain(hosts).unique().cloned().collect(),
             cluster: state.config.settings.cluster_name.clone(),
             steps: jobs
                 .iter()
@@ -145,7 +145,7 @@ impl Core {
                 .filter(|step| step.key.step.is_users())
                 .map(Self::without_token)
                 .collect(),
-            unknown: unknown.into_iter().map(|selector| selector.job).collect(),
+            unknown: unknown.map(|selector| selector.job).collect(),
             jobs: Jobs(jobs),
         }
     }
@@ -172,6 +172,9 @@ impl Core {
     }
 
     pub fn why(&self, uid: Uid, Why { job: selector }: Why) -> Result<Vec<String>, Refusal> {
+        if let Some(origin) = better_informed(&self.state, &selector) {
+            return Err(Refusal::Elsewhere(origin.clone()));
+        }
         // Of an array, the tasks that wait are the interesting ones.
         let found = selected(&self.state, &selector).map(|(job, _)| job).filter(|job| !job.is_copy());
         let job = found.min_by_key(|job| (job.granted_to().is_some(), job.state));
@@ -182,8 +185,8 @@ impl Core {
         shown.show_news();
         let mut lines = policy::explain(self.ranking(), &shown, &is_visible);
         // This site's nodes and queue have no bearing on it.
-        let is_elsewhere =
-            job.granted_to().is_some() || (!job.runs_at_home() && (job.is_offered() || job.state == JobState::Failed));
+        let waits_for_others = job.is_offered() || job.hold == Some(muster_schemas::job::Hold::NoSite);
+        let is_elsewhere = job.granted_to().is_some() || (!job.runs_at_home() && waits_for_others);
         lines.truncate(if is_elsewhere { 1 } else { usize::MAX });
         Ok([lines, self.whereabouts(job)].concat())
     }

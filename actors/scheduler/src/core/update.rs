@@ -158,6 +158,7 @@ impl Core {
             self.record(Change::JobDeferred { job, begin: Some(begin).filter(|begin| *begin > self.now) });
         }
         pending.dependency.iter().for_each(|new| self.record(Change::JobDepends { job, dependency: new.clone() }));
+        self.ask_sites_again(job);
         Ok(())
     }
 

@@ -204,6 +204,7 @@ impl<'a> Explainer<'a> {
             (Some(Hold::LaunchFailure), _) => Reason::LaunchFailedRequeuedHeld,
             (Some(Hold::SilentNode), _) => Reason::LastAttemptMayStillRun,
             (Some(Hold::ReservationDeleted), _) => Reason::ReservationDeleted,
+            (Some(Hold::NoSite), _) => Reason::NoSiteTakesIt,
             (Some(Hold::Admin), _) => Reason::JobHeldAdmin,
             (_, Some(dependency)) if dependency.is_hopeless() => Reason::DependencyNeverSatisfied,
             (_, Some(_)) => Reason::Dependency,

@@ -147,7 +147,7 @@ impl State {
             self.feed.add(job, at);
             // One that is pending again is told of when it is given back.
             if !matches!(job.state, JobState::Pending | JobState::Completing | JobState::Requeued) {
-                self.federation.post_news(job);
+                self.federation.post_news(job, None);
             }
         }
     }
@@ -198,6 +198,12 @@ impl State {
             }
             is_renamed = std::mem::replace(&mut job.spec, spec.clone()).name != spec.name;
         });
+        if let Some(job) = self.jobs.get(&id).filter(|job| job.is_guest())
+            && matches!(job.state, JobState::Running | JobState::Suspended)
+        {
+            let labels = muster_schemas::federation::Labels { name: spec.name.clone(), comment: spec.comment.clone() };
+            self.federation.post_news(job, Some(labels));
+        }
         if is_renamed {
             self.review_singletons(at, spec.owner.uid);
         }

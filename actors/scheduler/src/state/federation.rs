@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use muster_schemas::{
     dependency::{Condition, Kind},
-    federation::{Abroad, FederationChange, Letter, Member, News, Note},
+    federation::{Abroad, FederationChange, Labels, Letter, Member, News, Note},
     ids::{JobId, Name, Token},
     job::{Job, JobState, WholeJob},
     request::Share,
@@ -32,12 +32,13 @@ pub struct Federation {
     /// The conditions that other sites' jobs wait for, by the job and task that they are about.
     pub watches: BTreeMap<(JobId, Option<u32>), Watchers>,
     claims: u64,
+    /// Whose each number is or was, since a site that joins again has a new one. Nothing is this site.
+    numbers: BTreeMap<u16, Option<Name>>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
     pub id: Token,
-    number: u16,
     /// How many letters came before those in the outbox.
     pub acknowledged: u64,
     pub outbox: VecDeque<Note>,
@@ -55,7 +56,11 @@ impl Federation {
 
     /// The other site that issued this id.
     pub fn origin_of(&self, job: JobId) -> Option<&Name> {
-        self.peers.iter().find(|(_, peer)| peer.number == job.site()).map(|(name, _)| name)
+        self.numbers.get(&job.site())?.as_ref().filter(|site| self.peers.contains_key(*site))
+    }
+
+    pub fn is_own(&self, job: JobId) -> bool {
+        job.site() == 0 || self.numbers.is_empty() || self.numbers.get(&job.site()) == Some(&None)
     }
 
     /// The peers whose letters and jobs are void once these are the members.
@@ -73,9 +78,10 @@ impl Federation {
     fn seat(&mut self, name: &str, members: &[Member]) {
         self.replaced_by(members).iter().for_each(|site| drop(self.peers.remove(site)));
         for member in members.iter().skip(1) {
-            let peer = self.peers.entry(member.name.clone()).or_default();
-            (peer.id, peer.number) = (member.id, member.number);
+            self.peers.entry(member.name.clone()).or_default().id = member.id;
+            self.numbers.insert(member.number, Some(member.name.clone()));
         }
+        self.numbers.extend(members.first().map(|own| (own.number, None)));
         self.watches.retain(|_, watchers| {
             watchers.retain(|(_, site)| self.peers.contains_key(site));
             !watchers.is_empty()
@@ -96,8 +102,10 @@ impl Federation {
         }
     }
 
-    pub(super) fn post_news(&mut self, job: &Job) {
-        job.origin().into_iter().for_each(|origin| self.post(origin, Note::Letter(Letter::News(News::of(job).into()))));
+    pub(super) fn post_news(&mut self, job: &Job, labels: Option<Labels>) {
+        if let Some(origin) = job.origin() {
+            self.post(origin, Note::Letter(Letter::News(News { labels, ..News::of(job) }.into())));
+        }
     }
 }
 
@@ -135,7 +143,7 @@ impl State {
             FederationChange::Claimed { offer, partition, shares } => self.claim(at, *offer, partition, shares),
             FederationChange::Dropped { job } => {
                 let given_back = self.remove(*job).filter(|job| job.is_guest() && !job.state.is_final());
-                given_back.into_iter().for_each(|job| self.federation.post_news(&job));
+                given_back.into_iter().for_each(|job| self.federation.post_news(&job, None));
             }
             FederationChange::Watched { site, condition } => {
                 let watchers = federation.watches.entry((condition.job, condition.task)).or_default();
@@ -182,7 +190,7 @@ impl State {
     fn hear(&mut self, at: Time, news: &News) {
         let Some(before) = self.jobs.get(&news.job) else { return };
         let is_given_back = news.state == JobState::Pending;
-        let has_run = before.news().is_some();
+        let (has_run, is_known) = (before.news().is_some(), before.news().is_some_and(|old| old.state == news.state));
         if !has_run && !is_given_back {
             let row = Job { state: JobState::Revoked, ended: Some(at), abroad: None, ..before.clone() };
             self.touched.requeued.push(row);
@@ -199,7 +207,7 @@ impl State {
                 (job.started, job.ended, job.dependency) = (news.started, Some(at), None);
             }
         });
-        if has_run || !is_given_back {
+        if !is_known && (has_run || !is_given_back) {
             self.feed.add(&Job { state: news.state, ..self.jobs[&news.job].clone() }, at);
         }
         self.tell_dependents(at, news.job);

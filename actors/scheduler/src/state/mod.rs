@@ -131,7 +131,7 @@ impl State {
 
     /// By this site.
     pub fn was_issued(&self, job: JobId) -> bool {
-        job <= self.last_job && self.federation.origin_of(job).is_none()
+        job <= self.last_job && self.federation.is_own(job)
     }
 
     /// The records in memory that go by this id: a job, or all of an array.

@@ -65,11 +65,11 @@ pub struct Rendezvous {
 impl Rendezvous {
     pub fn open(plan: &PartPlan, offer: &MpiPlan, tools: &mut Tools) -> Result<Self> {
         let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot open a port for PMIx");
-        let listener = (!offer.pmix_addresses.is_empty()).then(listen).transpose()?;
+        let listener = (!offer.address_variables.is_empty()).then(listen).transpose()?;
         let mut addresses = String::new();
         if let Some(listener) = &listener {
             let port = listener.local_addr()?.port();
-            addresses.extend(offer.pmix_addresses.iter().map(|start| format!("{start}{port}\0")));
+            addresses.extend(offer.address_variables.iter().map(|start| format!("{start}{port}\0")));
             tools.watch_for(plan.key, listener, Interest::READABLE)?;
         }
         Ok(Self {

@@ -111,6 +111,6 @@ impl Offers {
                 addresses.push("PMI_PORT=127.0.0.1:".into());
             }
         }
-        Ok(Some(MpiPlan { has_pmi, pmix_addresses: addresses, charter: codec::encode(&charter) }))
+        Ok(Some(MpiPlan { has_pmi, address_variables: addresses, charter: codec::encode(&charter) }))
     }
 }

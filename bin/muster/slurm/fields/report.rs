@@ -43,6 +43,12 @@ impl<R> Report<R> {
         Ok(Self { columns })
     }
 
+    /// A federation's ids leave no room for a task or step in the usual width.
+    pub fn make_room_for(&mut self, job: muster_schemas::ids::JobId) {
+        let columns = self.columns.iter_mut().filter(|(field, width)| field.name == "JobID" && *width == field.width);
+        columns.filter(|_| job.site() > 0).for_each(|(_, width)| *width = 22 * width.signum());
+    }
+
     pub fn needs_usage(&self) -> bool {
         self.columns.iter().any(|(field, _)| field.kind == Kind::Usage)
     }

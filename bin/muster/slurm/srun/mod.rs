@@ -65,6 +65,9 @@ pub fn run(arguments: Vec<OsString>) -> Result<u8> {
     match options.job {
         Some(job) => {
             ensure!(!options.test_only, "--test-only is for a new job, and this is inside job {job}");
+            if job.site() > 0 && std::env::var("SLURM_JOB_ID") != Ok(job.to_string()) {
+                muster::sites::steps_of(&mut client, &job.into())?;
+            }
             (start.job, client.outlasts_outages) = (job, true);
             locate::aim_like(&client);
             client.leave_will(Some(&Abandon { token: start.token }));

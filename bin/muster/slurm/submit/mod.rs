@@ -310,13 +310,14 @@ pub fn new_token() -> Result<Token> {
 /// Words the answer to a submission as `command` does. `failed` is how its refusals begin.
 pub fn accepted(command: &str, failed: &str, answer: Result<Submitted, CallError>) -> Result<JobId> {
     let refusal = match answer {
-        Ok(Submitted { job, estimate: Some(Estimate { start, partition, shares }), .. }) => {
+        Ok(Submitted { job, cluster, estimate: Some(Estimate { start, partition, shares }), .. }) => {
+            let site = if job.site() > 0 { format!(" on cluster {cluster}") } else { String::new() };
             let (start, nodes, cpus) =
                 (Style::new(Units::Fitting).time(start), request::node_list(&shares), request::total(&shares).cpus);
             return Err(verbatim(
                 0,
                 format!(
-                    "{command}: Job {job} to start at {start} using {cpus} processors on nodes {nodes} in partition {partition}"
+                    "{command}: Job {job} to start at {start} using {cpus} processors on nodes {nodes} in partition {partition}{site}"
                 ),
             ));
         }

@@ -52,45 +52,49 @@ pub fn submit(client: &mut Client, options: &Options, mut submit: Submit) -> Res
         cluster_features: options.cluster_features.clone().unwrap_or_default(),
         ..submit.clone()
     };
-    let mut first_refusal = None;
+    let mut refusals: Vec<(&SiteView, CallError)> = Vec::new();
     if let [view] = chosen[..] {
         return Ok(send(client, way(view), &submit));
     } else if can_wait && chosen.iter().any(|view| way(view).is_none()) {
         match send(client, None, &waiting_for(&chosen, &submit)) {
-            Err(CallError::Refused(refusal)) if is_of_the_site(&refusal) => first_refusal = Some(refusal.into()),
+            Err(CallError::Refused(refusal)) if is_of_the_site(&refusal) => {
+                refusals.push((&known.all[0], refusal.into()))
+            }
             answer => return Ok(answer),
         }
         chosen.retain(|view| way(view).is_some());
     }
 
     // This site cannot tell whether any will take it.
-    let (asked, silent): (Vec<_>, Vec<_>) =
-        chosen.iter().partition(|view| view.is_up || chosen.iter().all(|view| !view.is_up));
+    let (asked, mut silent): (Vec<&SiteView>, Vec<_>) =
+        chosen.iter().partition(|view| view.is_up || (!can_wait && chosen.iter().all(|view| !view.is_up)));
     let is_test = std::mem::replace(&mut submit.test_only, true);
-    let answers = sites::ask_each(client, &asked.iter().map(|view: &&SiteView| way(view)).collect_vec(), &submit)?;
+    let answers = sites::ask_each(client, &asked.iter().map(|view| way(view)).collect_vec(), &submit)?;
     submit.test_only = is_test;
-    let (mut willing, mut silent) = (Vec::new(), silent);
+    let mut willing = Vec::new();
     for (view, answer) in asked.into_iter().zip(answers) {
         match answer {
             Ok(submitted) => {
                 willing.push((submitted.estimate.map_or(i64::MAX, |estimate| estimate.start.seconds()), view))
             }
             Err(CallError::Refused(Refusal::PartitionLimit(_))) => willing.push((i64::MAX, view)),
-            Err(problem) => {
-                silent.extend(matches!(problem, CallError::Refused(Refusal::Silent(_))).then_some(view));
-                first_refusal.get_or_insert(problem);
-            }
+            Err(CallError::Refused(Refusal::Silent(_))) if can_wait => silent.push(view),
+            Err(problem) => refusals.push((view, problem)),
         }
     }
     let now = muster_schemas::time::Time::now().seconds() + 1;
-    let Some((_, soonest)) = willing.iter().min_by_key(|(start, view)| (now.max(*start), way(view).is_some())) else {
-        return Ok(Err(first_refusal.unwrap_or(Refusal::Disabled.into())));
+    let soonest = willing.iter().min_by_key(|(start, view)| (now.max(*start), way(view).is_some()));
+    let possible = willing.iter().map(|(_, view)| *view).chain(silent.iter().copied()).collect_vec();
+    let mut answer = match soonest {
+        _ if can_wait && !possible.is_empty() => send(client, None, &waiting_for(&possible, &submit)),
+        Some((_, soonest)) => send(client, way(soonest), &submit),
+        None => return Ok(Err(refusals.into_iter().next().map_or(Refusal::Disabled.into(), |(_, problem)| problem))),
     };
-    let possible = willing.iter().map(|(_, view)| *view).chain(silent).collect_vec();
-    Ok(match can_wait && possible.len() > 1 {
-        true => send(client, None, &waiting_for(&possible, &submit)),
-        false => send(client, way(soonest), &submit),
-    })
+    if let Ok(Submitted { warnings, .. }) = &mut answer {
+        warnings.extend(refusals.iter().map(|(view, problem)| format!("not at {}: {problem}", view.member.name)));
+        warnings.extend(silent.iter().map(|view| format!("the site {} does not answer", view.member.name)));
+    }
+    Ok(answer)
 }
 
 /// Another site may well answer otherwise.

@@ -90,23 +90,30 @@ impl Core {
         self.check_superuser(uid)?;
         let members: Vec<Member> = all.iter().map(|view| view.member.clone()).collect();
         if members != self.state.federation.members {
-            self.state.federation.replaced_by(&members).iter().for_each(|site| self.part_with(site));
+            let replaced = self.state.federation.replaced_by(&members);
+            let open: Vec<Condition> = replaced.iter().flat_map(|site| self.part_with(site)).collect();
             self.federate(FederationChange::Members { name, members });
+            // A site that has joined again still knows its jobs.
+            for condition in open {
+                match self.state.federation.origin_of(condition.job).cloned() {
+                    Some(site) => self.post(&site, Letter::Watch(condition)),
+                    None => self.federate(FederationChange::Decided { condition, holds: false }),
+                }
+            }
         }
         (self.links.sites, self.links.told) = (all, self.now);
         self.review_claims();
         Ok(self.state.federation.features.clone())
     }
 
-    /// Nothing more will be heard from the site.
-    fn part_with(&mut self, site: &Name) {
+    /// Nothing more will be heard from the site. Returns the conditions that it was to tell of.
+    fn part_with(&mut self, site: &Name) -> Vec<Condition> {
         warn!("parting with the site {site}");
         self.drop_copies(site);
         self.give_up_grants(site);
         let waiting = self.state.jobs.values().filter_map(|job| job.dependency.as_ref());
         let is_void = |own: &&Condition| !own.failed && self.state.federation.origin_of(own.job) == Some(site);
-        let void: Vec<Condition> = waiting.flat_map(|wait| &wait.conditions).filter(is_void).cloned().collect();
-        void.into_iter().for_each(|condition| self.federate(FederationChange::Decided { condition, holds: false }));
+        waiting.flat_map(|wait| &wait.conditions).filter(is_void).cloned().collect()
     }
 
     /// Whoever runs another site can pass for any of its users, so a name alone never gives rights over others.

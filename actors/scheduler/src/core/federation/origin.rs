@@ -9,16 +9,16 @@ use muster_schemas::{
         scheduler::{Action, SignalTarget, Submit},
     },
     event::Change,
-    federation::{Abroad, Choice, FederationChange, Letter, News, Note, Parcel},
+    federation::{Abroad, Choice, FederationChange, Labels, Letter, News, Note, Parcel},
     ids::{JobId, Name, StepId, Uid},
-    job::{Exit, Job, JobSpec, JobState, Outcome, Owner},
+    job::{Exit, Hold, Job, JobSpec, JobState, Outcome, Owner},
     text::IndexSet,
 };
 use nix::libc::SIGKILL;
 use tracing::{info_span, warn};
 
 use crate::{
-    core::Core,
+    core::{Core, submit::check_sizes},
     policy::throttle_room,
     state::{Class, is_ready, names},
 };
@@ -116,45 +116,80 @@ impl Core {
         self.federate(FederationChange::Posted { site: site.clone(), note: Note::Grant { job, attempt, claim } });
     }
 
-    pub(super) fn take_news(&mut self, site: &Name, news: Box<News>) {
+    pub(super) fn take_news(&mut self, site: &Name, mut news: Box<News>) {
         let stands =
             |job: &&Job| job.granted_to() == Some(site) && job.attempt <= news.attempt && !job.state.is_final();
         let Some(job) = self.state.jobs.get(&news.job).filter(stands) else { return };
         let is_cancelled = matches!(job.abroad.as_deref(), Some(Abroad::Granted { is_cancelled: true, .. }));
         let (id, outcome, is_given_back) = (job.id, Outcome::cancelled_by(job.uid()), news.state == JobState::Pending);
+        news.labels.take().into_iter().for_each(|labels| self.relabel(id, labels));
         self.federate(FederationChange::Heard(news));
-        let job = &self.state.jobs[&id];
         if is_given_back && is_cancelled {
             self.end_job(id, outcome, Exit::default(), false);
-        } else if is_given_back && has_no_site(&job.spec) {
-            self.end_job(id, JobState::Failed.into(), Exit::code(1), false);
+        } else if is_given_back {
+            self.hold_if_unwanted(id);
         }
+    }
+
+    fn relabel(&mut self, id: JobId, Labels { name, comment }: Labels) {
+        let mut spec = JobSpec::clone(&self.state.jobs[&id].spec);
+        if let Some(asked) = spec.choice.as_mut().map(|choice| Arc::make_mut(&mut choice.asked)) {
+            (asked.name, asked.comment) = (name.clone(), comment.clone());
+        }
+        (spec.name, spec.comment) = (name, comment);
+        if check_sizes(&[], &spec).is_ok() {
+            self.respecify(id, spec);
+        }
+    }
+
+    fn respecify(&mut self, job: JobId, spec: JobSpec) {
+        let spec = self.share(spec);
+        self.record(Change::JobUpdated { job, spec });
     }
 
     pub(super) fn take_refusal(&mut self, site: &Name, id: JobId, why: String) {
         if self.state.jobs.get(&id).is_some_and(|job| job.state == JobState::Pending && names(job, site)) {
-            self.strike_site(id, site, why.chars().take(REFUSAL_CHARACTERS).collect());
+            self.strike_site(id, site, Some(why.chars().take(REFUSAL_CHARACTERS).collect()));
         }
     }
 
-    /// A job that has no site left fails, with the reasons where accounting keeps them.
-    fn strike_site(&mut self, id: JobId, site: &Name, why: String) {
-        let job = &self.state.jobs[&id];
-        let (mut spec, is_granted) = (JobSpec::clone(&job.spec), job.granted_to().is_some());
+    /// For good, unless it is for the site's own reason.
+    fn strike_site(&mut self, id: JobId, site: &Name, why: Option<String>) {
+        let mut spec = JobSpec::clone(&self.state.jobs[&id].spec);
         let Some(choice) = &mut spec.choice else { return };
         choice.sites.retain(|other| other != site);
         choice.runs_at_home &= **site != *self.state.config.settings.cluster_name;
-        choice.refusals.push((site.clone(), why));
-        let reasons: Vec<String> = choice.refusals.iter().map(|(site, why)| format!("{site}: {why}")).collect();
-        let is_lost = has_no_site(&spec);
-        if is_lost {
-            spec.admin_comment = format!("No site takes it. {}", reasons.join(". "));
+        choice.refusals.extend(why.map(|why| (site.clone(), why)));
+        self.respecify(id, spec);
+        self.hold_if_unwanted(id);
+    }
+
+    fn hold_if_unwanted(&mut self, id: JobId) {
+        let job = &self.state.jobs[&id];
+        if has_no_site(&job.spec) && job.granted_to().is_none() && job.hold.is_none() {
+            self.record(Change::JobHeld { job: id, hold: Some(Hold::NoSite) });
         }
-        let spec = self.share(spec);
-        self.record(Change::JobUpdated { job: id, spec });
-        if is_lost && !is_granted {
-            self.end_job(id, JobState::Failed.into(), Exit::code(1), false);
+    }
+
+    /// The sites that refused a job may take it now that it is changed or released.
+    pub(in crate::core) fn ask_sites_again(&mut self, id: JobId) {
+        let (job, federation) = (&self.state.jobs[&id], &self.state.federation);
+        if job.state != JobState::Pending || job.spec.choice.as_ref().is_none_or(|choice| choice.refusals.is_empty()) {
+            return;
         }
+        let (mut spec, is_offered, hold) = (JobSpec::clone(&job.spec), job.is_offered(), job.hold);
+        let Some(choice) = &mut spec.choice else { return };
+        let again = choice.refusals.extract_if(.., |(site, _)| federation.is_member(site));
+        let again: Vec<Name> = again.map(|(site, _)| site).collect();
+        choice.sites.extend(again.iter().cloned());
+        self.respecify(id, spec);
+        for site in again.into_iter().filter(|_| is_offered) {
+            self.federate(FederationChange::Posted { site, note: Note::Offer(id) });
+        }
+        if hold == Some(Hold::NoSite) {
+            self.record(Change::JobHeld { job: id, hold: None });
+        }
+        self.hold_if_unwanted(id);
     }
 
     pub(in crate::core) fn spare(&mut self, id: JobId, tasks: Option<IndexSet>, site: &Name) -> Result<(), Refusal> {
@@ -167,7 +202,7 @@ impl Core {
             return Err(Refusal::Failed(format!("{site} is the last site that it waits for")));
         }
         let id = self.isolate(id, tasks);
-        self.strike_site(id, site, "scancel --sibling removed it".into());
+        self.strike_site(id, site, None);
         Ok(())
     }
 
@@ -204,6 +239,10 @@ impl Core {
                     self.record(Change::JobHeld { job: id, hold: *hold });
                 }
             }
+            Action::Spare(_) => return Some(Err(Refusal::NotPending)),
+            Action::Update(update) if update.while_pending != Default::default() => {
+                return Some(Err(Refusal::NotPending));
+            }
             _ => return Some(Err(Refusal::Elsewhere(site))),
         }
         self.post(&site, Letter::Act { job: id, action: action.clone() });
@@ -228,7 +267,7 @@ impl Core {
         }
         let waiting = self.state.jobs.values().filter(|job| job.state == JobState::Pending && names(job, site));
         for id in waiting.map(|job| job.id).collect::<Vec<_>>() {
-            self.strike_site(id, site, "it is no longer in this site's federation".into());
+            self.strike_site(id, site, Some("it is no longer in this site's federation".into()));
         }
     }
 
@@ -236,6 +275,12 @@ impl Core {
     pub(in crate::core) fn whereabouts(&self, job: &Job) -> Vec<String> {
         let Some(choice) = &job.spec.choice else { return Vec::new() };
         let place = match (job.granted_to(), job.news()) {
+            (Some(site), _) if !job.state.is_final() && !self.state.federation.is_member(site) => Some(format!(
+                "It was granted to {site}, which is cut off from this site: link them, or give it up with scancel."
+            )),
+            _ if job.hold == Some(Hold::NoSite) => {
+                Some("No site takes it. `scontrol update` or `scontrol release` has them asked again.".into())
+            }
             (Some(site), None) => Some(format!("It has been granted to {site}, which has not yet told of its start.")),
             (Some(site), Some(_)) => Some(format!("It was granted to {site}: `sacct -M {site}` has its record.")),
             _ => job.is_offered().then(|| format!("It is on offer to {}.", choice.sites.join(", "))),
