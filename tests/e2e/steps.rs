@@ -103,7 +103,8 @@ fn signals_to_srun_reach_its_tasks_and_its_death_ends_them() {
     let cluster = Cluster::start();
     for (signal, code) in [(Signal::SIGUSR1, 138), (Signal::SIGTERM, 137), (Signal::SIGINT, 137), (Signal::SIGKILL, -1)]
     {
-        let srun = cluster.spawn(&format!("exec srun --quit-on-interrupt sh -c 'echo $$ >{signal}; exec sleep 300'"));
+        // The task can run before srun has heard of its step, but its output comes only after.
+        let srun = cluster.spawn(&format!("exec srun --quit-on-interrupt sh -c 'echo $$; exec sleep 300' >{signal}"));
         let task = cluster.await_file(signal.as_str()).parse().unwrap();
         srun.signal(signal);
         assert_eq!(srun.finish().code, code, "{signal}");
