@@ -47,7 +47,7 @@ fn rate(rig: &mut Rig, name: &str, sites: &str, is_array: bool) -> Result<(f64, 
         "sbatch -Q -M {sites} -J $NAME -t 30 -o /dev/null --wrap 'echo $SLURM_JOB_ID $SLURM_CLUSTER_NAME >>ran'"
     );
     at_home(rig, &if is_array { format!("{sbatch} -a 1-{count}") } else { repeat(count, 4, &sbatch) })?;
-    rig.wait("an empty queue", || Ok(at_home(rig, "squeue -h -o %i")?.is_empty()))?;
+    rig.wait("an empty queue", || Ok(at_home(rig, "squeue -h -n $NAME -o %i")?.is_empty()))?;
     let (seconds, ran) = (begun.elapsed().as_secs_f64(), std::fs::read_to_string(rig.path("ran"))?);
     let ids = || ran.lines().filter_map(|line| line.split(' ').next());
     ensure!(ids().count() == count && same_once(ids(), ids()), "the jobs did not each run once");
