@@ -67,6 +67,8 @@ pub struct Index {
     pub throttled: BTreeSet<(JobId, JobId)>,
     /// Other sites' offers and this one's claims, after the origin. Claims have the highest ids.
     pub copies: BTreeSet<(Name, JobId)>,
+    /// The live jobs that are granted to another site or by one, after that site.
+    pub shared: BTreeSet<(Name, JobId)>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -165,6 +167,9 @@ fn include<T: Ord>(set: &mut BTreeSet<T>, value: T, present: bool) {
 impl Index {
     /// Enters a job as it stands, or takes it out.
     pub(super) fn enter_job(&mut self, job: &Job, present: bool) {
+        if let Some(site) = job.granted_to().or(job.origin()).filter(|_| !job.state.is_final() && !job.is_copy()) {
+            include(&mut self.shared, (site.clone(), job.id), present);
+        }
         if is_ready(job) && job.leader() == job.id && job.runs_at_home() {
             let class = Class(job.spec.clone());
             let queue = self.ready.entry(class.clone()).or_default();

@@ -52,18 +52,15 @@ impl Core {
     }
 
     pub fn sites(&self) -> Sites {
-        let (federation, mut shared) = (&self.state.federation, HashMap::<&Name, u64>::new());
-        let is_fresh = self.now.seconds_since(self.links.told) < 10;
-        let live = self.state.jobs.values().take_while(|_| !federation.peers.is_empty());
-        for job in live.filter(|job| job.abroad.is_some() && !job.state.is_final() && !job.is_copy()) {
-            job.granted_to().or(job.origin()).into_iter().for_each(|site| *shared.entry(site).or_default() += 1);
-        }
+        let (federation, is_fresh) = (&self.state.federation, self.now.seconds_since(self.links.told) < 10);
+        let shared =
+            |site: &Name| self.state.index.shared.range((site.clone(), JobId(0))..=(site.clone(), JobId(u64::MAX)));
         let view = |member: &Member| {
             let told = self.links.sites.iter().find(|view| view.member.id == member.id).cloned().unwrap_or_default();
             SiteView {
                 member: member.clone(),
                 is_up: told.is_up && is_fresh,
-                shared_jobs: shared.get(&member.name).copied().unwrap_or(0),
+                shared_jobs: shared(&member.name).count() as u64,
                 undelivered: federation.peers.get(&member.name).map_or(0, |peer| peer.outbox.len() as u64),
                 ..told
             }
