@@ -24,7 +24,7 @@ fn head() -> Result<ClusterDir> {
     let dir = locate::cluster();
     ensure!(dir.config().exists(), "there is no cluster in {dir}; `muster up` creates one");
     ensure!(
-        dir.log(&Role::Accounting).exists(),
+        muster_bus::seat::Seat::load(&dir).is_ok_and(|seat| seat.is_head()),
         "Access/permission denied: this is for the user who runs the cluster, on its head"
     );
     Ok(dir)
